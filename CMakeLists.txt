@@ -1,0 +1,26 @@
+cmake_minimum_required(VERSION 3.22)
+project(Tessera VERSION 0.1.0 LANGUAGES C
+        DESCRIPTION "DeviceMesh, DTensor, tensor parallelism and FSDP for C")
+
+option(TESSERA_CUDA "Build the CUDA back end if the toolkit is found" ON)
+option(TESSERA_EXAMPLES "Build the examples and tessera-llama" ${PROJECT_IS_TOP_LEVEL})
+option(TESSERA_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(TESSERA_WERROR "Treat compiler warnings as errors" OFF)
+set(TESSERA_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,undefined")
+
+include(cmake/Settings.cmake)
+include(cmake/Dependencies.cmake)
+include(cmake/IsaVariants.cmake)
+include(cmake/Libraries.cmake)
+
+add_subdirectory(dtensor)
+add_subdirectory(ext)
+add_subdirectory(shard)
+add_subdirectory(checkpoint)
+if(TESSERA_EXAMPLES)
+  add_subdirectory(examples)
+endif()
+if(TESSERA_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

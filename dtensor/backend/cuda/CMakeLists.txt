@@ -1,0 +1,1 @@
+target_sources(tess_cuda_objects PRIVATE absent.c)

@@ -1,0 +1,1 @@
+#include "dtensor/core/util.h"

@@ -1,0 +1,48 @@
+/* The control plane: blocking host-memory exchanges over MPI, each under the context's time-out.
+ * It carries set-up, agreement and checkpoint metadata on both back ends. One rank needs no MPI. */
+#ifndef TESS_DTENSOR_RUNTIME_CONTROL_H
+#define TESS_DTENSOR_RUNTIME_CONTROL_H
+
+#include <mpi.h>
+#include <tessera/context.h>
+
+TESS_BEGIN_DECLS
+
+typedef struct tess_control {
+    tess_context *context;
+    MPI_Comm comm; /* returns errors; MPI_COMM_NULL when size is 1 */
+    int32_t rank, size;
+} tess_control;
+
+/* In the calls below `what` names the caller's operation in errors. All are collective over the
+ * control, and a failure of the transport fails the context. */
+
+/* The same ranks with an order of their own, for use by another thread. */
+tess_status tess_control_duplicate(const tess_control *control, tess_control *out);
+void tess_control_free(tess_control *control);
+
+/* One round that gives all ranks the first failing rank's status and message, or TESS_ERR_MISMATCH
+ * if all succeeded with different digests of their arguments. */
+tess_status tess_control_agree(const tess_control *control, tess_status status, uint64_t digest,
+                               const char *what);
+
+tess_status tess_control_broadcast(const tess_control *control, void *data, size_t bytes,
+                                   int32_t root, const char *what);
+tess_status tess_control_all_gather(const tess_control *control, const void *send, void *recv,
+                                    size_t bytes, const char *what);
+tess_status tess_control_all_reduce(const tess_control *control, void *values, int32_t count,
+                                    MPI_Datatype type, MPI_Op op, const char *what);
+
+/* Concatenates each rank's `bytes` on `root`: *data, and size + 1 *offsets into it, both for
+ * free(). They are NULL on other ranks. */
+tess_status tess_control_gather(const tess_control *control, const void *send, size_t bytes,
+                                int32_t root, void **data, size_t **offsets, const char *what);
+
+/* Local, and safe on any thread. Turn an MPI error code, or a wait that outlasts the time-out, into
+ * the context's failure. Waiting yields the core, and ends early if the context fails. */
+tess_status tess_mpi_check(tess_context *context, int code, const char *what);
+tess_status tess_mpi_wait(tess_context *context, MPI_Request *requests, int count,
+                          const char *what);
+
+TESS_END_DECLS
+#endif

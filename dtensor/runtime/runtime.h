@@ -1,0 +1,126 @@
+/* The insides of contexts, streams, events and groups, for back ends and the layers above. */
+#ifndef TESS_DTENSOR_RUNTIME_RUNTIME_H
+#define TESS_DTENSOR_RUNTIME_RUNTIME_H
+
+#include "dtensor/backend/backend.h"
+#include "dtensor/core/util.h"
+#include "dtensor/runtime/control.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#define TESS_LABEL_BYTES 128
+#define TESS_MAX_RANGE_DEPTH 16
+
+typedef struct tess_range {
+    const char *phase, *subject;
+} tess_range;
+
+struct tess_stream {
+    tess_context *context;
+    void *impl;
+    void *native;
+    bool borrowed; /* `native` is the caller's */
+    tess_stream_role role;
+    char name[32];
+    int32_t range_depth;
+    tess_range ranges[TESS_MAX_RANGE_DEPTH];
+    tess_stream *next; /* in the context's list */
+};
+
+struct tess_event {
+    tess_context *context;
+    void *impl;
+    bool timed;
+};
+
+struct tess_group {
+    tess_control control; /* holds the context, this rank's position and the size */
+    void *impl;
+    int32_t *ranks;
+    int64_t received_bytes;
+    tess_group *next; /* in the context's list, newest first */
+};
+
+typedef enum tess_issue_kind {
+    TESS_ISSUE_RANGE_BEGIN,
+    TESS_ISSUE_RANGE_END,
+    TESS_ISSUE_RECORD,
+    TESS_ISSUE_WAIT,
+    TESS_ISSUE_COLLECTIVES,
+    TESS_ISSUE_HOST_WAIT /* the host waited for `stream` or for `event` */
+} tess_issue_kind;
+
+/* A stream operation at the moment that it is issued. Fields that do not apply are zero. */
+typedef struct tess_issue {
+    tess_issue_kind kind;
+    tess_stream *stream;
+    tess_range range; /* the stream's innermost */
+    tess_event *event;
+    tess_group *group;
+    const tess_collective *batch;
+    int32_t count;
+} tess_issue;
+
+/* Sees every operation in issue order. The trace is one; tests of scheduling rules are others. */
+typedef struct tess_observer {
+    void (*notify)(void *user, const tess_issue *issue);
+    void *user;
+} tess_observer;
+
+struct tess_context {
+    tess_context_opts opts; /* with the environment and the defaults filled in */
+    const tess_backend *backend;
+    void *impl;
+    char description[256];
+
+    tess_control control; /* all ranks */
+    int32_t *hosts;       /* for each rank, the lowest rank on its host */
+    int32_t host_count;
+    int32_t local_rank, local_size; /* on this host */
+    bool oversubscribed;            /* the host has more ranks than cores, so never spin */
+    bool mpi_threads;               /* any thread may call MPI */
+
+    tess_stream *compute, *streams;
+    tess_group *world, *groups;
+    tess_observer observer;
+
+    /* The rest belongs to dtensor/runtime/. */
+    tess_stats stats;
+    void *blocks; /* a tsearch tree of live allocations */
+    tess_collective *batch;
+    size_t batch_capacity;
+    struct tess_trace *trace;
+    char *delay_stream, *trace_path;
+    bool holds_mpi;
+    atomic_bool failed;
+    pthread_mutex_t failure_lock;
+    tess_failure failure;
+};
+
+/* Makes `status` and this thread's message the context's failure, unless it has one already, and
+ * returns the context's failure. Safe on any thread, as is tess_context_status. */
+tess_status tess_context_fail(tess_context *context, tess_status status);
+
+static inline bool tess_context_failed(const tess_context *context) {
+    return atomic_load_explicit(&context->failed, memory_order_acquire);
+}
+
+static inline void tess_context_notify(const tess_context *context, const tess_issue *issue) {
+    if (context->observer.notify) context->observer.notify(context->observer.user, issue);
+}
+
+/* tess_stream_create around the caller's cudaStream_t, which may be the NULL default stream. */
+tess_status tess_stream_adopt(tess_context *context, const char *name, tess_stream_role role,
+                              void *native, tess_stream **out);
+
+/* In the delayed mode, enqueues overwriting a buffer that is being given up with NaN bytes, so that
+ * a late reader shows. Does nothing in other modes. */
+tess_status tess_stream_poison(tess_stream *stream, void *data, size_t bytes);
+
+tess_status tess_event_create_timed(tess_context *context, tess_event **out);
+
+/* "all-gather", "reduce-scatter" and so on. */
+const char *tess_collective_name(tess_collective_kind kind);
+
+#endif

@@ -1,0 +1,3 @@
+add_subdirectory(llama)
+add_subdirectory(extensions)
+add_subdirectory(porting)

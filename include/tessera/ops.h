@@ -1,0 +1,66 @@
+/* Copies, casts and matrix products on either back end. Each call enqueues its work on `stream`
+ * and returns; the buffers must stay valid until the stream has passed it. Pointers are to device
+ * memory, aligned to their element, unless a comment says otherwise. */
+#ifndef TESSERA_OPS_H
+#define TESSERA_OPS_H
+
+#include <tessera/context.h>
+#include <tessera/layout.h>
+
+TESS_BEGIN_DECLS
+
+/* Copies bytes between any two kinds of memory. With pageable memory it may block. */
+TESS_API tess_status tess_op_copy(tess_stream *stream, void *dst, const void *src, size_t bytes);
+
+/* Copies host memory to the device and waits for the stream, so `src` is free on return. */
+TESS_API tess_status tess_op_upload(tess_stream *stream, void *dst, const void *src, size_t bytes);
+
+/* Copies device memory to the host and waits for the stream, so `dst` is ready on return. */
+TESS_API tess_status tess_op_download(tess_stream *stream, void *dst, const void *src,
+                                      size_t bytes);
+
+/* dst[i] = value. */
+TESS_API tess_status tess_op_fill(tess_stream *stream, void *dst, tess_dtype dtype, int64_t numel,
+                                  double value);
+
+/* dst[i] = scale * src[i], rounded as by tess_host_cast. `dst` may be `src` if the types match. */
+TESS_API tess_status tess_op_cast(tess_stream *stream, void *dst, tess_dtype dst_dtype,
+                                  const void *src, tess_dtype src_dtype, int64_t numel,
+                                  double scale);
+
+/* dst[i] += scale * src[i]. */
+TESS_API tess_status tess_op_add(tess_stream *stream, void *dst, tess_dtype dst_dtype,
+                                 const void *src, tess_dtype src_dtype, int64_t numel,
+                                 double scale);
+
+/* Copies, and converts, the elements that two boxes of one tensor share. */
+TESS_API tess_status tess_op_copy_box(tess_stream *stream, void *dst, tess_dtype dst_dtype,
+                                      const tess_box *dst_box, const void *src,
+                                      tess_dtype src_dtype, const tess_box *src_box);
+
+/* One row-major operand of a product. */
+typedef struct tess_matrix {
+    void *data;
+    tess_dtype dtype;
+    int32_t transposed;   /* stored as its transpose; not for the result */
+    int64_t row_stride;   /* elements between stored rows; default: the stored row's length */
+    int64_t batch_stride; /* elements between the matrices of a batch; 0 reuses an input */
+} tess_matrix;
+
+/* c[m, n] = alpha * a[m, k] * b[k, n], summed in f32. `a` and `b` are both f32, both bf16 or both
+ * f16; `c` is of their type or f32. Any size may be 0. */
+typedef struct tess_gemm {
+    size_t struct_size;
+    int64_t m, n, k;
+    tess_matrix a, b, c;
+    int64_t batch;      /* default 1 */
+    float alpha;        /* default 1 */
+    int32_t accumulate; /* add to `c` instead of overwriting it */
+} tess_gemm;
+#define TESS_GEMM(...) TESS_SIZED(tess_gemm, __VA_ARGS__)
+
+/* Enqueues the product. */
+TESS_API tess_status tess_op_gemm(tess_stream *stream, const tess_gemm *gemm);
+
+TESS_END_DECLS
+#endif
