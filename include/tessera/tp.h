@@ -1,0 +1,204 @@
+/* Tensor parallelism: a plan that lays parameters out, and the layers that compute with them.
+ *
+ * Weights are DTensors on tess_tp_mesh, in PyTorch's [out, in] order. Activations are local tensors
+ * in device memory: the last dimension is the features and the others together count the tokens.
+ * Between blocks an activation is *outer*: each rank has every token or, under sequence
+ * parallelism, those of tess_tp_tokens. From a column layer to a row layer it is *inner*: each rank
+ * has every token and its own features, of which there may be none.
+ *
+ * The layers and the loss enqueue their work on the stream of their tess_tp and return. They are
+ * collective over its ranks, allocate nothing, and check arguments only locally. */
+#ifndef TESSERA_TP_H
+#define TESSERA_TP_H
+
+#include <tessera/dtensor.h>
+
+TESS_BEGIN_DECLS
+
+/* One mesh axis, and the workspace that all layers on it share. */
+typedef struct tess_tp tess_tp;
+
+typedef struct tess_tp_opts {
+    size_t struct_size;
+    tess_stream *stream; /* borrowed; default: the context's */
+    int32_t sequence_parallel;
+    /* Sequence parallelism sizes its workspace for the largest outer activation: */
+    tess_dtype dtype;   /* default f32 */
+    int64_t max_tokens; /* over all the axis's ranks */
+    int64_t max_width;
+} tess_tp_opts;
+#define TESS_TP_OPTS(...) TESS_SIZED(tess_tp_opts, __VA_ARGS__)
+
+/* Sets up tensor parallelism along `axis`. Collective over `mesh`. */
+TESS_API tess_status tess_tp_create(tess_mesh *mesh, const char *axis, const tess_tp_opts *opts,
+                                    tess_tp **out);
+
+/* Frees the workspace, after waiting for enqueued work. */
+TESS_API void tess_tp_release(tess_tp **tp);
+
+/* The one-axis slice of the mesh, on which weights lie. */
+TESS_API tess_mesh *tess_tp_mesh(const tess_tp *tp);
+
+/* How many of `tokens` tokens this rank's outer activations hold, and in *first, unless that is
+ * NULL, the first of them. Chunks are ceil(tokens / ranks) long, so the last may be short or empty.
+ * Without sequence parallelism a rank holds them all. */
+TESS_API int64_t tess_tp_tokens(const tess_tp *tp, int64_t tokens, int64_t *first);
+
+typedef enum tess_tp_style {
+    TESS_TP_REPLICATE = 0,  /* whole on every rank, as are parameters that no rule matches */
+    TESS_TP_COLUMN = 1,     /* weight and bias are cut by output features */
+    TESS_TP_ROW = 2,        /* the weight is cut by input features; the bias is whole */
+    TESS_TP_VOCABULARY = 3, /* an embedding or an output head, cut by rows */
+    TESS_TP_SEQUENCE = 4,   /* whole, and applied to outer activations, like a block's norm: its
+                               gradients are partial under sequence parallelism */
+    TESS_TP_SHARED = 5      /* whole, and applied to inner activations, like a norm of each head:
+                               its gradients are always partial */
+} tess_tp_style;
+
+/* A name's *module* is the name less a final ".weight" or ".bias". A rule applies to a parameter if
+ * its pattern, in which `*`, `?` and `[...]` are as in the shell, matches the name or the module.
+ *
+ * `parts` say how the cut dimension is fused and where it may be cut; without them it is cut
+ * anywhere. A part's name replaces the module's last component: part "k_proj" of
+ * "layers.3.qkv_proj.weight" is stored as "layers.3.k_proj.weight". A single part needs no name.
+ * Replicated parts have partial gradients. */
+typedef struct tess_tp_rule {
+    const char *pattern;
+    tess_tp_style style;
+    int32_t part_count;
+    const tess_part *parts;
+} tess_tp_rule;
+
+typedef struct tess_tp_param {
+    const char *name;
+    tess_shape shape; /* global */
+} tess_tp_param;
+
+typedef struct tess_tp_plan tess_tp_plan;
+
+/* Gives each parameter the first rule that applies to it. A rule that no parameter gets is an
+ * error. Needs no context, and holds for any number of ranks. */
+TESS_API tess_status tess_tp_plan_create(const tess_tp_rule *rules, int32_t rule_count,
+                                         const tess_tp_param *params, int64_t param_count,
+                                         tess_tp_plan **out);
+
+/* Frees the plan. DTensors made from it stay valid. */
+TESS_API void tess_tp_plan_release(tess_tp_plan **plan);
+
+/* The layout of params[index] on a mesh of one axis, or NULL if there is no such parameter. */
+TESS_API const tess_layout *tess_tp_plan_layout(const tess_tp_plan *plan, int64_t index);
+
+/* Makes params[index] a DTensor without storage on tess_tp_mesh, marked if its gradients are
+ * partial. Hand it to FSDP, or give it memory with tess_dtensor_bind. */
+TESS_API tess_status tess_tp_plan_dtensor(const tess_tp_plan *plan, int64_t index,
+                                          const tess_tp *tp, tess_dtype dtype, tess_dtensor **out);
+
+/* Where a result goes. Its dtype is that of the weight, or f32. It overlaps no other argument. */
+typedef struct tess_tp_result {
+    const tess_tensor *tensor; /* a gradient that no rank wants may be NULL */
+    int64_t add;               /* add to the tensor instead of overwriting it */
+} tess_tp_result;
+
+/* The arguments of output = input * weight^T + bias and of its backward pass. The weight, `input`
+ * and `output_grad` are all f32, all bf16 or all f16. A parameter's gradient has its local shape.
+ */
+typedef struct tess_tp_linear {
+    size_t struct_size;
+    const tess_dtensor *weight;
+    const tess_dtensor *bias; /* forward; may be NULL */
+    const tess_tensor *input; /* forward, and backward for weight_grad */
+    tess_tp_result output;    /* forward */
+    const tess_tensor *output_grad;
+    tess_tp_result input_grad, weight_grad, bias_grad;
+    /* Do not communicate: outer arguments hold every token, and an outer result is this rank's term
+     * of a sum. Several layers, or chunks of tokens, can then share one tess_tp_gather and one
+     * tess_tp_reduce. */
+    int64_t local;
+} tess_tp_linear;
+#define TESS_TP_LINEAR(...) TESS_SIZED(tess_tp_linear, __VA_ARGS__)
+
+/* A layer of style COLUMN or VOCABULARY: outer input, inner output. */
+TESS_API tess_status tess_tp_column_forward(tess_tp *tp, const tess_tp_linear *args);
+
+/* Its gradients. Under sequence parallelism the input is gathered again, not kept. */
+TESS_API tess_status tess_tp_column_backward(tess_tp *tp, const tess_tp_linear *args);
+
+/* A layer of style ROW: inner input, outer output. `output.add` makes it a residual connection. */
+TESS_API tess_status tess_tp_row_forward(tess_tp *tp, const tess_tp_linear *args);
+
+/* Its gradients. That of the bias is complete on every rank. */
+TESS_API tess_status tess_tp_row_backward(tess_tp *tp, const tess_tp_linear *args);
+
+/* Sets *all to every token of an outer activation of `tokens` tokens, as [tokens, features]. That
+ * is `outer` itself, or under sequence parallelism workspace, which stays valid through the loss
+ * and `local` calls and until any other call on `tp`. */
+TESS_API tess_status tess_tp_gather(tess_tp *tp, const tess_tensor *outer, int64_t tokens,
+                                    tess_tensor *all);
+
+/* Sets *terms to a [tokens, features] buffer for this rank's term of `outer`: `outer` itself, or
+ * under sequence parallelism workspace, which is distinct from tess_tp_gather's and as long-lived.
+ * Local, and enqueues nothing. */
+TESS_API tess_status tess_tp_terms(tess_tp *tp, const tess_tensor *outer, int64_t tokens,
+                                   tess_tensor *terms);
+
+/* Overwrites `outer` with the sum over ranks of what was written to its tess_tp_terms. */
+TESS_API tess_status tess_tp_reduce(tess_tp *tp, const tess_tensor *outer, int64_t tokens);
+
+/* Looks up every token's i32 id in a weight of style VOCABULARY, giving an outer activation of type
+ * f32, bf16 or f16. An id outside the vocabulary gives zeros, and gets no gradient. */
+TESS_API tess_status tess_tp_embedding_forward(tess_tp *tp, const tess_dtensor *weight,
+                                               const tess_tensor *ids, const tess_tensor *output);
+
+/* The weight's gradient, from the outer `output_grad`. Here `weight` needs no storage. */
+TESS_API tess_status tess_tp_embedding_backward(tess_tp *tp, const tess_dtensor *weight,
+                                                const tess_tensor *ids,
+                                                const tess_tensor *output_grad,
+                                                tess_tp_result weight_grad);
+
+/* Cross-entropy over a sharded vocabulary: the mean over all counted tokens of a step, however they
+ * are spread over data-parallel ranks, micro-batches and chunks. A step is one tess_tp_loss_begin,
+ * any number of tess_tp_cross_entropy, and one tess_tp_loss_end. */
+typedef struct tess_tp_loss tess_tp_loss;
+
+typedef struct tess_tp_loss_opts {
+    size_t struct_size;
+    tess_group *data_group; /* the ranks with other tokens and the same weights; default: none */
+    double grad_scale; /* default 1. If gradients get averaged over data_group, pass its size. */
+} tess_tp_loss_opts;
+#define TESS_TP_LOSS_OPTS(...) TESS_SIZED(tess_tp_loss_opts, __VA_ARGS__)
+
+/* PyTorch's default for the target that does not count. */
+#define TESS_IGNORE_INDEX (-100)
+
+/* Makes the loss for logits from `head`, a weight of style VOCABULARY that needs no storage. `tp`
+ * must outlive it. Collective over the ranks of `tp` and of the data group. */
+TESS_API tess_status tess_tp_loss_create(tess_tp *tp, const tess_dtensor *head,
+                                         int32_t ignore_index, const tess_tp_loss_opts *opts,
+                                         tess_tp_loss **out);
+
+/* Frees the loss, after waiting for enqueued work. */
+TESS_API void tess_tp_loss_release(tess_tp_loss **loss);
+
+/* Starts a step by counting its tokens: `targets` is `count` i32 tensors, which together hold this
+ * rank's targets of all micro-batches. Collective over the data group. */
+TESS_API tess_status tess_tp_loss_begin(tess_tp_loss *loss, const tess_tensor *targets,
+                                        int32_t count);
+
+/* Adds the loss of some tokens, given their inner `logits`. `logits_grad` receives the gradient of
+ * the step's mean, times grad_scale; it may be `logits` itself, or NULL. A target that is neither
+ * ignored nor in the vocabulary makes the loss NaN. */
+TESS_API tess_status tess_tp_cross_entropy(tess_tp_loss *loss, const tess_tensor *logits,
+                                           const tess_tensor *targets,
+                                           const tess_tensor *logits_grad);
+
+/* Ends the step. Collective over the data group. */
+TESS_API tess_status tess_tp_loss_end(tess_tp_loss *loss);
+
+/* Two f64 in device memory: the ended step's mean loss (0 without tokens) and its token count. */
+TESS_API const double *tess_tp_loss_device(const tess_tp_loss *loss);
+
+/* Waits for the stream and reads those two values; either pointer may be NULL. Local. */
+TESS_API tess_status tess_tp_loss_read(tess_tp_loss *loss, double *mean, int64_t *tokens);
+
+TESS_END_DECLS
+#endif
