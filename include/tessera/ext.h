@@ -1,0 +1,169 @@
+/* FSDP extensions: the one place where FSDP meets tensor parallelism or a program's own storage.
+ *
+ * A parameter "as the program sees it" is a `void *` that only its unit's extension interprets.
+ * FSDP shards the plain local tensor behind it. Every slot of the vtable may be NULL; the default
+ * is named beside it. Hooks run on the thread that uses the context and fail with tess_error_set.
+ */
+#ifndef TESSERA_EXT_H
+#define TESSERA_EXT_H
+
+#include <tessera/mesh.h>
+
+TESS_BEGIN_DECLS
+
+typedef struct tess_dtensor tess_dtensor;
+typedef struct tess_extension tess_extension;
+
+/* How a local tensor lies in its global parameter. Norms, sums over replicas and local state dicts
+ * are worked out from this alone. */
+typedef struct tess_ext_layout {
+    size_t struct_size;
+    tess_shape shape;       /* global */
+    const tess_part *parts; /* of a fused parameter; only names and sizes matter */
+    int32_t part_count;
+    int32_t part_dim;
+    const tess_box *boxes; /* with offsets into the local tensor, whose other elements are padding
+                              and must stay 0. `replicas` is 1 or replica_count. */
+    int64_t box_count;
+    const int32_t *replica_ranks; /* the context ranks, the caller among them, that all hold the
+                                     boxes whose `replicas` is above 1, in the order of `replica` */
+    int32_t replica_count;        /* 0: nothing is replicated */
+    int32_t partial_gradients;    /* the gradient of those boxes is the sum over replica_ranks */
+    int32_t opaque;   /* the storage is not a set of boxes: none are given, replica_ranks hold all
+                         of it alike, and only sharded and full state dicts can be made */
+    int32_t reserved; /* 0 */
+} tess_ext_layout;
+#define TESS_EXT_LAYOUT(...) TESS_SIZED(tess_ext_layout, __VA_ARGS__)
+
+/* What a hook is told of the parameter that it is called for. The library makes it, and later
+ * versions may add fields. */
+typedef struct tess_ext_call {
+    const char *name;
+    void *note;                    /* from pre_flatten_transform; NULL during it */
+    const tess_ext_layout *layout; /* the same */
+    tess_mesh *mesh;               /* the unit's whole mesh, tensor-parallel axes included */
+    int32_t shard_axis;            /* the axis of `mesh` that FSDP shards on */
+    int32_t replicate_axis;        /* the one that hybrid sharding replicates on, or -1 */
+    tess_group *group;             /* the ranks along shard_axis */
+    tess_stream *stream;           /* for a hook's device work, which it need not wait for */
+} tess_ext_call;
+
+typedef enum tess_view_kind {
+    TESS_VIEW_PARAM = 0, /* the gathered parameter */
+    TESS_VIEW_GRAD = 1,  /* its gradient buffer */
+    TESS_VIEW_STATE = 2  /* its master copy or an optimizer state, gathered for a state dict */
+} tess_view_kind;
+
+/* In the four state-dict hooks, `local` is a whole local tensor in device memory, as every rank of
+ * call->group has it, and `param` is its TESS_VIEW_STATE view. Its dtype is that of the state. */
+typedef struct tess_ext_hooks {
+    size_t struct_size;
+    const char *name; /* for messages */
+    void *self;       /* passed to every hook */
+
+    /* Called once for each parameter when its unit is built. Gives the local tensor (data NULL: to
+     * be initialised later) and a note for the other hooks, and calls tess_ext_set_layout unless
+     * the local tensor is the whole parameter. Must not communicate, nor leave a note on failure.
+     * Default: `param` is a tess_tensor, and there is no note. */
+    tess_status (*pre_flatten_transform)(void *self, const tess_ext_call *call, void *param,
+                                         tess_tensor *local, void **note);
+
+    /* Presents `local`, whose dtype and memory may differ from call to call, as the program sees
+     * it. Called in every step, so it keeps one view of each kind in the note and allocates
+     * nothing. `*local` stays in place until the next call for that kind; its data may not be ready
+     * yet. Not called for a parameter without a note. Default: the view is `local` itself. */
+    tess_status (*post_unflatten_transform)(void *self, const tess_ext_call *call,
+                                            tess_view_kind kind, tess_tensor *local, void **param);
+
+    /* Gives this rank's share of `param` in the global tensor, by tess_ext_add_shard. Together the
+     * ranks of call->group give each element once. Must not communicate.
+     * Default: chunks of the local tensor's first dimension, placed by the layout's boxes. */
+    tess_status (*chunk_tensor)(void *self, const tess_ext_call *call, void *param,
+                                const tess_tensor *local);
+
+    /* Gives this rank's share as a new DTensor on call->mesh, which owns its memory. Must not
+     * communicate. Default, for whole parameters only: sharded by rows on shard_axis. */
+    tess_status (*chunk_dtensor)(void *self, const tess_ext_call *call, void *param,
+                                 const tess_tensor *local, tess_dtensor **chunk);
+
+    /* The inverse of chunk_tensor: copies `shards`, which are the ones it added, in that order, to
+     * their places in `local`. That starts as zeros, and the library merges the group's results.
+     * Must not communicate. Default: places them by the layout's boxes. */
+    tess_status (*pre_load_state_dict_transform)(void *self, const tess_ext_call *call,
+                                                 const tess_sharded_tensor *shards,
+                                                 const tess_tensor *local);
+
+    /* The inverse of chunk_dtensor: gathers `chunk` over shard_axis only, into `local`, which
+     * starts as zeros. Collective over call->mesh.
+     * Default: redistributes, and takes the DTensor's local tensor as it is. */
+    tess_status (*all_gather_dtensor)(void *self, const tess_ext_call *call, tess_dtensor *chunk,
+                                      const tess_tensor *local);
+
+    /* Called once for each note, when its unit is released. Default: nothing. */
+    void (*free_note)(void *self, void *note);
+
+    /* Called once, after the last note is freed and the last reference dropped. Default: nothing.
+     */
+    void (*destroy)(void *self);
+} tess_ext_hooks;
+#define TESS_EXT_HOOKS(...) TESS_SIZED(tess_ext_hooks, __VA_ARGS__)
+
+/* For pre_flatten_transform: gives the parameter's layout, which is checked and copied. */
+TESS_API tess_status tess_ext_set_layout(const tess_ext_call *call, const tess_ext_layout *layout);
+
+/* For chunk_tensor: adds the rectangle `box`, which lies within one part, to the result. Of the
+ * box, offset and stride are ignored; its replicas are those of the layout. `shard` receives device
+ * memory for the hook to fill, and the box as it lies there: contiguous and row-major. */
+TESS_API tess_status tess_ext_add_shard(const tess_ext_call *call, const tess_box *box,
+                                        tess_piece *shard);
+
+/* Makes an extension. On failure `destroy` is not called. */
+TESS_API tess_status tess_extension_create(const tess_ext_hooks *hooks, tess_extension **out);
+
+/* Makes an extension from the shared object at `path`, which stays loaded as long as it lives.
+ * `config` (may be NULL) is passed to the object's tess_extension_init. */
+TESS_API tess_status tess_extension_load(const char *path, const char *config,
+                                         tess_extension **out);
+
+/* Defined by such a shared object, not by Tessera. It calls tess_extension_create. */
+TESS_API tess_status tess_extension_init(const char *config, tess_extension **out);
+
+/* Drops the caller's reference. Units and contexts hold their own. */
+TESS_API void tess_extension_release(tess_extension **extension);
+
+/* The extension's vtable with the defaults filled in, for another extension to build on. */
+TESS_API const tess_ext_hooks *tess_extension_hooks(const tess_extension *extension);
+
+/* The defaults. Parameters and views are `tess_tensor *`: whole parameters, alike on all ranks
+ * along the mesh's other axes. It need not be released. */
+TESS_API tess_extension *tess_extension_plain(void);
+
+/* Parameters and views are `tess_dtensor *`, on the unit's mesh or a slice of it, and replicated
+ * on FSDP's axes. It need not be released. */
+TESS_API tess_extension *tess_extension_dtensor(void);
+
+/* Sets the extension of units that are built later and name none; NULL restores the defaults. */
+TESS_API void tess_context_set_extension(tess_context *context, tess_extension *extension);
+
+/* How tess_ext_check gets parameters of the extension's own kind. */
+typedef struct tess_ext_samples {
+    size_t struct_size;
+    /* Makes this rank's part of an f32 parameter of two dimensions, with or without storage. It is
+     * asked for several shapes, and may scale one to a size that it supports. Must not communicate.
+     */
+    tess_status (*make)(void *user, const tess_shape *shape, void **param);
+    void (*release)(void *user, void *param);
+    /* The data pointer of a view from post_unflatten_transform. NULL: views are not checked. */
+    void *(*view_data)(void *user, void *view);
+    void *user;
+} tess_ext_samples;
+#define TESS_EXT_SAMPLES(...) TESS_SIZED(tess_ext_samples, __VA_ARGS__)
+
+/* Runs every hook on even, uneven and nearly empty parameters, as FSDP on the axis called
+ * `shard_axis` would. A broken rule gives TESS_ERR_MISMATCH and a message that names the hook, the
+ * rule and the shape. Collective over `mesh`. */
+TESS_API tess_status tess_ext_check(tess_extension *extension, tess_mesh *mesh,
+                                    const char *shard_axis, const tess_ext_samples *samples);
+
+TESS_END_DECLS
+#endif

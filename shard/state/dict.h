@@ -1,0 +1,64 @@
+/* The inside of a state dict, as checkpoint/ and the rest of shard/state/ see it. Tensors, aliases
+ * and values share one space of names, which are the names in files. */
+#ifndef TESS_SHARD_STATE_DICT_H
+#define TESS_SHARD_STATE_DICT_H
+
+#include <tessera/state_dict.h>
+
+/* Memory and the DTensor behind copied entries; shared by the parts of one tensor. */
+typedef struct tess_state_owner tess_state_owner;
+
+/* Never fused: each named part is an entry of its own, with boxes in the part's index space. No
+ * piece is empty, `replicas` is at least 1, and a rank may have no pieces. The `step` entries of a
+ * fused parameter's parts share their memory. */
+typedef struct tess_state_tensor {
+    char *name;
+    tess_sharded_tensor tensor;
+    tess_state_owner *owner; /* NULL for a live view */
+} tess_state_tensor;
+
+typedef struct tess_state_alias {
+    char *name;
+    tess_state_tensor *target;
+} tess_state_alias;
+
+typedef enum tess_state_type {
+    TESS_STATE_INT,    /* an int64_t */
+    TESS_STATE_FLOAT,  /* a double */
+    TESS_STATE_STRING, /* `bytes` does not count the terminator */
+    TESS_STATE_BYTES
+} tess_state_type;
+
+typedef struct tess_state_value {
+    char *name;
+    tess_state_type type;
+    tess_scope scope;
+    void *data; /* followed by a zero byte */
+    size_t bytes;
+} tess_state_value;
+
+struct tess_state_dict {
+    tess_context *context;
+    tess_state_dict_opts opts; /* with the defaults filled in */
+    /* Each in the order of adding. */
+    tess_state_tensor **tensors;
+    tess_state_alias **aliases;
+    tess_state_value **values;
+    size_t tensor_count, alias_count, value_count;
+
+    /* The rest belongs to shard/state/. */
+    size_t tensor_capacity, alias_capacity, value_capacity;
+    void *tensor_index, *alias_index, *value_index; /* tsearch trees by name */
+};
+
+/* The tensor with this name or alias, or NULL. */
+tess_state_tensor *tess_state_find_tensor(const tess_state_dict *dict, const char *name);
+
+/* The value with this name, or NULL. */
+tess_state_value *tess_state_find_value(const tess_state_dict *dict, const char *name);
+
+/* Adds or replaces a value, copying `data`. */
+tess_status tess_state_put_value(tess_state_dict *dict, const char *name, tess_state_type type,
+                                 tess_scope scope, const void *data, size_t bytes);
+
+#endif
