@@ -1,0 +1,58 @@
+# Looks for the CUDA toolkit and NCCL, and sets TESS_HAVE_CUDA. With them, any target may list .cu
+# sources, and links Tessera::cuda_runtime for the toolkit's headers and the static CUDA runtime.
+# cuBLAS and NCCL are needed only as headers: the back end loads them when a context asks for a GPU.
+set(TESS_HAVE_CUDA OFF)
+
+if(TESSERA_TESTS)
+  enable_language(CXX)
+  include(${PROJECT_SOURCE_DIR}/tests/standin/Standin.cmake)
+endif()
+if(NOT TESSERA_CUDA)
+  return()
+endif()
+
+find_package(CUDAToolkit 12.0 QUIET)
+if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE OR NOT TARGET CUDA::cudart_static)
+  message(STATUS "CUDA back end: off (no CUDA toolkit 12.0 or newer; set CUDAToolkit_ROOT)")
+  return()
+endif()
+find_path(TESS_CUBLAS_INCLUDE_DIR cublas_v2.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+find_path(TESS_NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+find_path(TESS_NCCL_INCLUDE_DIR nccl.h PATH_SUFFIXES include
+          HINTS ${NCCL_ROOT} ENV NCCL_ROOT ENV NCCL_HOME ${CUDAToolkit_INCLUDE_DIRS})
+foreach(part CUBLAS NVTX NCCL)
+  if(NOT TESS_${part}_INCLUDE_DIR)
+    message(STATUS "CUDA back end: off (no ${part} headers; set TESS_${part}_INCLUDE_DIR)")
+    return()
+  endif()
+endforeach()
+
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "CUDA compiler")
+endif()
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  # Newer GPUs compile the sm_90 PTX when they load it.
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90 CACHE STRING "CUDA architectures")
+endif()
+enable_language(CUDA)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+
+# Without exceptions and guarded statics, launchers need no C++ runtime, so C programs can link them.
+set(cuda_flags -Xcompiler=-Wall,-Wextra,-fno-exceptions,-fno-threadsafe-statics -lineinfo)
+if(TESSERA_WERROR)
+  list(APPEND cuda_flags --Werror=all-warnings)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
+
+get_target_property(TESS_CUDART_LIBRARY CUDA::cudart_static IMPORTED_LOCATION)
+set(TESS_CUDA_DEPENDENCIES ${TESS_CUDART_LIBRARY} ${CMAKE_DL_LIBS} rt Threads::Threads)
+add_library(Tessera::cuda_runtime INTERFACE IMPORTED)
+target_link_libraries(Tessera::cuda_runtime INTERFACE ${TESS_CUDA_DEPENDENCIES})
+target_include_directories(Tessera::cuda_runtime INTERFACE ${CUDAToolkit_INCLUDE_DIRS}
+  ${TESS_CUBLAS_INCLUDE_DIR} ${TESS_NVTX_INCLUDE_DIR} ${TESS_NCCL_INCLUDE_DIR})
+
+set(TESS_HAVE_CUDA ON)
+message(STATUS "CUDA back end: CUDA ${CUDAToolkit_VERSION} for ${CMAKE_CUDA_ARCHITECTURES}")
