@@ -24,13 +24,15 @@ typedef struct tess_ext_binding {
     tess_ext_call call; /* first, so that a hook's `call` leads back here */
     tess_tensor local;  /* as the program gave it; `data` is NULL for deferred initialisation */
 
-    /* Always has boxes, none of them empty, with `replicas` at least 1: an opaque parameter gets
-     * one over its local tensor. The boxes' replicas do not count FSDP's own axes. */
+    /* Always has boxes, none of them empty, with `replicas` at least 1, not counting FSDP's own
+     * axes. An opaque parameter appears here as its local tensor, whole; call.layout is its own. */
     tess_ext_layout layout;
     tess_group *replica_group; /* after tess_ext_connect; NULL if nothing here is replicated */
 
     /* The rest belongs to ext/. */
     tess_extension *extension;
+    tess_ext_layout declared;
+    tess_box whole;
     tess_tensor views[TESS_VIEW_KINDS];
     tess_shard_list *shards; /* during chunk_tensor */
     bool flattening, described;

@@ -7,11 +7,10 @@
 #ifndef TESSERA_EXT_H
 #define TESSERA_EXT_H
 
-#include <tessera/mesh.h>
+#include <tessera/dtensor.h>
 
 TESS_BEGIN_DECLS
 
-typedef struct tess_dtensor tess_dtensor;
 typedef struct tess_extension tess_extension;
 
 /* How a local tensor lies in its global parameter. Norms, sums over replicas and local state dicts

@@ -8,11 +8,11 @@
 #ifndef TESSERA_STATE_DICT_H
 #define TESSERA_STATE_DICT_H
 
-#include <tessera/mesh.h>
+#include <tessera/dtensor.h>
+#include <tessera/random.h>
 
 TESS_BEGIN_DECLS
 
-typedef struct tess_dtensor tess_dtensor;
 typedef struct tess_fsdp tess_fsdp;
 typedef struct tess_optim tess_optim;
 typedef struct tess_state_dict tess_state_dict;
@@ -155,6 +155,10 @@ TESS_API tess_status tess_state_dict_set_string(tess_state_dict *dict, const cha
 TESS_API tess_status tess_state_dict_set_bytes(tess_state_dict *dict, const char *name,
                                                const void *data, size_t bytes, tess_scope scope);
 
+/* Sets a generator's state, as 16 bytes: its seed and its draw, little-endian. */
+TESS_API tess_status tess_state_dict_set_rng(tess_state_dict *dict, const char *name,
+                                             const tess_rng *rng, tess_scope scope);
+
 /* Reads an integer. */
 TESS_API tess_status tess_state_dict_get_int(const tess_state_dict *dict, const char *name,
                                              int64_t *value);
@@ -170,6 +174,10 @@ TESS_API tess_status tess_state_dict_get_string(const tess_state_dict *dict, con
 /* Lends bytes. */
 TESS_API tess_status tess_state_dict_get_bytes(const tess_state_dict *dict, const char *name,
                                                const void **data, size_t *bytes);
+
+/* Reads a generator's state. */
+TESS_API tess_status tess_state_dict_get_rng(const tess_state_dict *dict, const char *name,
+                                             tess_rng *rng);
 
 TESS_END_DECLS
 #endif

@@ -4,6 +4,7 @@
 #define TESS_SHARD_STATE_DICT_H
 
 #include <tessera/state_dict.h>
+#include <tessera/value.h>
 
 /* Memory and the DTensor behind copied entries; shared by the parts of one tensor. */
 typedef struct tess_state_owner tess_state_owner;
@@ -22,19 +23,10 @@ typedef struct tess_state_alias {
     tess_state_tensor *target;
 } tess_state_alias;
 
-typedef enum tess_state_type {
-    TESS_STATE_INT,    /* an int64_t */
-    TESS_STATE_FLOAT,  /* a double */
-    TESS_STATE_STRING, /* `bytes` does not count the terminator */
-    TESS_STATE_BYTES
-} tess_state_type;
-
 typedef struct tess_state_value {
     char *name;
-    tess_state_type type;
     tess_scope scope;
-    void *data; /* followed by a zero byte */
-    size_t bytes;
+    tess_value value; /* owns its data, which a zero byte follows */
 } tess_state_value;
 
 struct tess_state_dict {
@@ -57,8 +49,8 @@ tess_state_tensor *tess_state_find_tensor(const tess_state_dict *dict, const cha
 /* The value with this name, or NULL. */
 tess_state_value *tess_state_find_value(const tess_state_dict *dict, const char *name);
 
-/* Adds or replaces a value, copying `data`. */
-tess_status tess_state_put_value(tess_state_dict *dict, const char *name, tess_state_type type,
-                                 tess_scope scope, const void *data, size_t bytes);
+/* Adds or replaces a value, copying its data. */
+tess_status tess_state_put_value(tess_state_dict *dict, const char *name, const tess_value *value,
+                                 tess_scope scope);
 
 #endif
