@@ -64,4 +64,9 @@ void tess_io_listing_free(tess_io_listing *listing);
 /* 64 random bits, never zero, to name files that no other writer names. */
 uint64_t tess_io_new_id(void);
 
+/* In file names an id is printed with this format. Parsing takes one from the start of `text`. */
+#define TESS_IO_ID "%016" PRIx64
+#define TESS_IO_ID_DIGITS 16
+bool tess_io_parse_id(const char *text, uint64_t *id);
+
 #endif
