@@ -16,6 +16,10 @@ typedef struct tess_strided {
     int64_t src_stride[TESS_MAX_DIMS];
 } tess_strided;
 
+/* Checks the arguments of a public box copy. */
+tess_status tess_box_copy_check(tess_dtype dst_dtype, const tess_box *dst_box, tess_dtype src_dtype,
+                                const tess_box *src_box);
+
 /* The copy of the elements that two boxes share; false if there are none. */
 bool tess_strided_plan(const tess_box *dst, const tess_box *src, tess_strided *out);
 

@@ -62,11 +62,17 @@ typedef struct tess_issue {
     int32_t count;
 } tess_issue;
 
-/* Sees every operation in issue order. The trace is one; tests of scheduling rules are others. */
+/* Sees every operation in issue order. Tests of scheduling rules attach one. */
 typedef struct tess_observer {
     void (*notify)(void *user, const tess_issue *issue);
     void *user;
 } tess_observer;
+
+/* State that a higher layer keeps in the context, which releases it first when destroyed. */
+typedef struct tess_attachment {
+    void *data;
+    void (*release)(void *data);
+} tess_attachment;
 
 struct tess_context {
     tess_context_opts opts; /* with the environment and the defaults filled in */
@@ -84,6 +90,7 @@ struct tess_context {
     tess_stream *compute, *streams;
     tess_group *world, *groups;
     tess_observer observer;
+    tess_attachment extension; /* the default FSDP extension */
 
     /* The rest belongs to dtensor/runtime/. */
     tess_stats stats;
