@@ -23,8 +23,15 @@ void tess_control_free(tess_control *control);
 
 /* One round that gives all ranks the first failing rank's status and message, or TESS_ERR_MISMATCH
  * if all succeeded with different digests of their arguments. */
-tess_status tess_control_agree(const tess_control *control, tess_status status, uint64_t digest,
-                               const char *what);
+tess_status tess_control_vote(const tess_control *control, tess_status status, uint64_t digest,
+                              const char *what);
+
+/* tess_control_vote, in a form that shows static analysis that a failure stays one. */
+static inline tess_status tess_control_agree(const tess_control *control, tess_status status,
+                                             uint64_t digest, const char *what) {
+    const tess_status agreed = tess_control_vote(control, status, digest, what);
+    return agreed != TESS_OK ? agreed : status;
+}
 
 tess_status tess_control_broadcast(const tess_control *control, void *data, size_t bytes,
                                    int32_t root, const char *what);

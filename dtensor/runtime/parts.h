@@ -1,0 +1,39 @@
+/* What the files of dtensor/runtime/ provide to each other. */
+#ifndef TESS_DTENSOR_RUNTIME_PARTS_H
+#define TESS_DTENSOR_RUNTIME_PARTS_H
+
+#include "dtensor/runtime/runtime.h"
+
+/* settings.c: fills context->opts from the caller's options, the environment and the defaults. */
+tess_status tess_settings_load(tess_context *context, const tess_context_opts *opts);
+
+/* launch.c: the communicator of all launched ranks, or MPI_COMM_NULL for a lone process. If *held,
+ * MPI is ours and tess_launch_leave must follow; it ends MPI with the last holder, if `orderly`. */
+tess_status tess_launch_join(MPI_Comm *comm, bool *held);
+void tess_launch_leave(bool orderly);
+
+/* topology.c: finds the hosts and this rank's share of cores. Collective over the context. */
+tess_status tess_topology_discover(tess_context *context);
+
+/* memory.c, group.c: free all that the context still has. */
+void tess_memory_free_all(tess_context *context);
+void tess_group_free_all(tess_context *context);
+
+/* group.c: makes context->world. Collective over the context. */
+tess_status tess_group_create_world(tess_context *context);
+
+/* stream.c: the stream's innermost range, or one of NULLs. */
+tess_range tess_stream_range(const tess_stream *stream);
+void tess_stream_free(tess_stream *stream);
+
+/* trace.c. Opening and closing are collective over the context, and closing writes the file. A mark
+ * begins a span on the stream, or ends one if `phase` is NULL. */
+tess_status tess_trace_open(tess_context *context);
+tess_status tess_trace_close(tess_context *context);
+void tess_trace_add_mark(tess_stream *stream, const char *phase, const char *subject);
+
+static inline void tess_trace_mark(tess_stream *stream, const char *phase, const char *subject) {
+    if (stream->context->trace) tess_trace_add_mark(stream, phase, subject);
+}
+
+#endif
