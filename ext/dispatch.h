@@ -55,9 +55,9 @@ void tess_ext_unbind(tess_ext_binding **binding);
 tess_status tess_ext_view(tess_ext_binding *binding, tess_view_kind kind, void *data,
                           tess_dtype dtype, tess_memory memory, void **param);
 
-/* The four state-dict hooks. `local` is a whole local tensor in device memory; work goes to the
- * compute stream. The first two are local. The others fill `local`, and are collective over the
- * binding's mesh, on which they agree before they return. */
+/* The four state-dict hooks. `local` is a whole local tensor in device memory, which the last two
+ * fill; work goes to the compute stream. The first is local. The others are collective over the
+ * binding's mesh, and a hook's failure reaches all its ranks. */
 tess_status tess_ext_chunk_tensor(tess_ext_binding *binding, const tess_tensor *local,
                                   tess_shard_list *out);
 tess_status tess_ext_chunk_dtensor(tess_ext_binding *binding, const tess_tensor *local,

@@ -80,8 +80,8 @@ typedef struct tess_ext_hooks {
     tess_status (*chunk_tensor)(void *self, const tess_ext_call *call, void *param,
                                 const tess_tensor *local);
 
-    /* Gives this rank's share as a new DTensor on call->mesh, which owns its memory. Must not
-     * communicate. Default, for whole parameters only: sharded by rows on shard_axis. */
+    /* Gives this rank's share as a new DTensor on call->mesh, from tess_dtensor_create. Collective
+     * over call->mesh. Default, for whole parameters only: cut by rows on shard_axis. */
     tess_status (*chunk_dtensor)(void *self, const tess_ext_call *call, void *param,
                                  const tess_tensor *local, tess_dtensor **chunk);
 
@@ -94,7 +94,7 @@ typedef struct tess_ext_hooks {
 
     /* The inverse of chunk_dtensor: gathers `chunk` over shard_axis only, into `local`, which
      * starts as zeros. Collective over call->mesh.
-     * Default: redistributes, and takes the DTensor's local tensor as it is. */
+     * Default: places each rank's share by the layout's boxes. */
     tess_status (*all_gather_dtensor)(void *self, const tess_ext_call *call, tess_dtensor *chunk,
                                       const tess_tensor *local);
 
