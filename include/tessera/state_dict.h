@@ -27,16 +27,17 @@ typedef enum tess_state_kind {
 
 typedef enum tess_optim_keys {
     TESS_KEYS_BY_NAME = 0,
-    TESS_KEYS_BY_INDEX = 1 /* "optim/0/exp_avg": the optimizer's parameters in the order in which
-                              they were added to the model, each named part counting as one */
+    TESS_KEYS_BY_INDEX = 1 /* "optim/0/exp_avg": the optimizer's parameters, group by group as in
+                              PyTorch, each named part counting as one */
 } tess_optim_keys;
 
 typedef struct tess_state_dict_opts {
     size_t struct_size;
     tess_state_kind kind;
     int32_t offload_to_cpu; /* SHARD_LIST and FULL: keep the copies in host memory */
-    int32_t rank0_only; /* FULL: only the context's rank 0 holds tensors; the others have the names
-                           and shapes. Setting state from the dict broadcasts it. */
+    int32_t rank0_only;     /* FULL: only the first rank of the mesh (for a plain tensor, of the
+                               context) holds tensors; the others have names and shapes. Setting state
+                               from the dict broadcasts it. */
     tess_optim_keys optim_keys;
     const char *model_prefix; /* default "model/" */
     const char *optim_prefix; /* default "optim/" */

@@ -40,7 +40,8 @@ struct tess_state_dict {
 
     /* The rest belongs to shard/state/. */
     size_t tensor_capacity, alias_capacity, value_capacity;
-    void *tensor_index, *alias_index, *value_index; /* tsearch trees by name */
+    struct tess_state_key *keys; /* all names, sorted */
+    size_t key_count, key_capacity;
 };
 
 /* The tensor with this name or alias, or NULL. */

@@ -1,0 +1,150 @@
+#include "shard/state/items.h"
+
+#include "dtensor/core/util.h"
+
+#include <stdlib.h>
+#include <tessera/ops.h>
+
+static tess_status add_item(tess_state_items *list, const tess_param *param, int32_t extra_names,
+                            tess_state_item **out) {
+    const tess_param_info *info = tess_param_describe(param);
+    const tess_ext_call *call = &info->binding->call;
+    TESS_TRY(TESS_RESERVE(list->items, list->capacity, list->count + 1));
+    tess_state_item *item = &list->items[list->count];
+    *item = (tess_state_item){.param = param,
+                              .info = info,
+                              .group = tess_mesh_group(call->mesh),
+                              .part_count = (int32_t)tess_max(1, call->layout->part_count)};
+    item->name_count = item->part_count + extra_names;
+    TESS_TRY(TESS_NEW(item->names, item->name_count));
+    list->count++;
+    *out = item;
+    return TESS_OK;
+}
+
+static const char *part_name(const tess_param_info *info, int32_t part) {
+    const tess_ext_layout *layout = info->binding->call.layout;
+    return layout->part_count > 0 && layout->parts[part].name ? layout->parts[part].name
+                                                              : info->name;
+}
+
+tess_status tess_state_list_model(const tess_fsdp *fsdp, const char *prefix,
+                                  tess_state_items *list) {
+    for (int32_t i = 0; i < tess_fsdp_param_count(fsdp); i++) {
+        const tess_param *param = tess_fsdp_param(fsdp, i);
+        const tess_param_info *info = tess_param_describe(param);
+        const bool fused = info->binding->call.layout->part_count > 1;
+        tess_state_item *item = NULL;
+        TESS_TRY(add_item(list, param, fused ? 0 : info->alias_count, &item));
+        item->live = &info->shard;
+        item->data = info->shard_data;
+        for (int32_t n = 0; n < item->name_count; n++) {
+            const char *name =
+                n < item->part_count ? part_name(info, n) : info->aliases[n - item->part_count];
+            TESS_TRY(tess_string_format(&item->names[n], "%s%s", prefix, name));
+        }
+    }
+    return TESS_OK;
+}
+
+/* `index` is that of the parameter's first part, or -1 to go by name. */
+static tess_status add_slot(tess_state_items *list, const tess_param *param,
+                            const tess_optim_slot *slot, const char *prefix, int64_t index) {
+    tess_state_item *item = NULL;
+    TESS_TRY(add_item(list, param, 0, &item));
+    item->live = &slot->tensor;
+    item->data = slot->data;
+    item->scalar = slot->scalar;
+    for (int32_t part = 0; part < item->part_count; part++) {
+        char **name = &item->names[part];
+        if (index >= 0) {
+            TESS_TRY(
+                tess_string_format(name, "%s%" PRId64 "/%s", prefix, index + part, slot->name));
+        } else {
+            TESS_TRY(tess_string_format(name, "%s%s/%s", prefix, part_name(item->info, part),
+                                        slot->name));
+        }
+    }
+    return TESS_OK;
+}
+
+tess_status tess_state_list_optim(const tess_optim *optim, const char *prefix, tess_optim_keys keys,
+                                  tess_state_items *list) {
+    int32_t count = 0;
+    int64_t index = 0;
+    const tess_optim_entry *entries = tess_optim_entries(optim, &count);
+    for (const tess_optim_entry *entry = entries; count-- > 0; entry++) {
+        for (int32_t i = 0; i < entry->slot_count; i++) {
+            TESS_TRY(add_slot(list, entry->param, &entry->slots[i], prefix,
+                              keys == TESS_KEYS_BY_INDEX ? index : -1));
+        }
+        index += tess_max(1, tess_param_describe(entry->param)->binding->call.layout->part_count);
+    }
+    return TESS_OK;
+}
+
+void tess_state_items_free(tess_state_items *list) {
+    for (size_t i = 0; i < list->count; i++) {
+        for (int32_t n = 0; n < list->items[i].name_count; n++) free(list->items[i].names[n]);
+        free((void *)list->items[i].names);
+    }
+    free(list->items);
+    *list = (tess_state_items){0};
+}
+
+tess_group *tess_state_optim_group(const tess_optim *optim) {
+    int32_t count = 0;
+    return tess_mesh_group(tess_fsdp_mesh(tess_optim_roots(optim, &count)[0]));
+}
+
+/* Buffers and ignored parameters are whole on every rank already. */
+static bool is_sharded(const tess_state_item *item) {
+    return item->info->kind == TESS_PARAM_TRAINABLE || item->info->kind == TESS_PARAM_FROZEN;
+}
+
+/* Allocates room for the item's whole local tensor on every rank. */
+static tess_status make_local(const tess_state_item *item, tess_tensor *local, size_t *bytes) {
+    *local = (tess_tensor){NULL, item->live->dtype, TESS_MEMORY_DEVICE,
+                           item->info->binding->local.shape};
+    *bytes = (size_t)tess_shape_numel(&local->shape) * tess_dtype_bytes(local->dtype);
+    return tess_group_agree(item->group,
+                            tess_memory_alloc(tess_group_context(item->group), TESS_MEMORY_DEVICE,
+                                              *bytes, &local->data));
+}
+
+static tess_status gather(const tess_state_item *item, const tess_tensor *local, size_t bytes) {
+    if (is_sharded(item)) {
+        return tess_param_gather(item->param, item->data, local->dtype, local->data);
+    }
+    return tess_op_copy(item->info->binding->call.stream, local->data, item->data, bytes);
+}
+
+tess_status tess_state_chunk(const tess_state_item *item, tess_state_kind kind,
+                             tess_state_owner *chunk) {
+    tess_ext_binding *binding = item->info->binding;
+    tess_status status = TESS_OK;
+    tess_tensor local;
+    size_t bytes = 0;
+    TESS_TRY_GOTO(make_local(item, &local, &bytes));
+    TESS_TRY_GOTO(tess_group_agree(item->group, gather(item, &local, bytes)));
+    status = kind == TESS_STATE_DTENSOR ? tess_ext_chunk_dtensor(binding, &local, &chunk->dtensor)
+                                        : tess_ext_chunk_tensor(binding, &local, &chunk->shards);
+cleanup:
+    tess_memory_free(tess_group_context(item->group), local.data);
+    return status;
+}
+
+tess_status tess_state_unchunk(const tess_state_item *item, const tess_state_owner *chunk) {
+    tess_ext_binding *binding = item->info->binding;
+    tess_status status = TESS_OK;
+    tess_tensor local;
+    size_t bytes = 0;
+    TESS_TRY_GOTO(make_local(item, &local, &bytes));
+    TESS_TRY_GOTO(chunk->dtensor ? tess_ext_load_dtensor(binding, chunk->dtensor, &local)
+                                 : tess_ext_load_shards(binding, &chunk->shards.tensor, &local));
+    status = is_sharded(item) ? tess_param_scatter(item->param, local.data, local.dtype, item->data)
+                              : tess_op_copy(binding->call.stream, item->data, local.data, bytes);
+cleanup:
+    tess_memory_free(tess_group_context(item->group), local.data);
+    return status;
+}
