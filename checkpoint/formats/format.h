@@ -37,8 +37,15 @@ typedef struct tess_reader_format {
                          int64_t *count);
     /* Fails unless every element of every piece was filled. Uses a few MiB at most. */
     tess_status (*read)(void *state, const tess_read_request *request);
+    /* Optional: what tess_reader_check does. Without it only the coverage of `boxes` is checked. */
+    tess_status (*check)(void *state, const tess_read_request *request);
     void (*close)(void *state);
 } tess_reader_format;
+
+/* Fails if the files that these pieces need are missing or truncated, or do not cover them. Reads
+ * no payload and ignores the pieces' `data`: a load calls it before it touches its destination. */
+tess_status tess_reader_check(tess_reader *reader, const char *name, const tess_piece *pieces,
+                              int64_t piece_count);
 
 /* What a writer was told. It outlives the format's state. */
 typedef struct tess_write_plan {
@@ -62,7 +69,7 @@ typedef struct tess_writer_format {
     tess_status (*begin)(const tess_write_plan *plan, void **state);
     /* Elements [begin, begin + numel) of catalog.tensors[index] in row-major order and its own
      * type. Calls run through the tensors in order and through each without gaps, so every stored
-     * box is filled front to back. numel > 0. Makes no HDF5 call; may come from another thread. */
+     * box is filled front to back. numel > 0.  */
     tess_status (*append)(void *state, int64_t index, int64_t begin, const void *data,
                           int64_t numel);
     /* Called once everything is written. Without `overwrite` it must not replace anything. */
@@ -79,6 +86,9 @@ extern const tess_reader_format tess_dcp_reader;
 extern const tess_reader_format tess_hdf5_reader;
 extern const tess_reader_format tess_safetensors_reader;
 extern const tess_writer_format tess_safetensors_writer;
+
+/* Whether `box` has the dimensions of `shape` and lies within it. */
+bool tess_box_inside(const tess_box *box, const tess_shape *shape);
 
 /* Checks in linear time that boxes inside `shape` cover each of its elements exactly once. */
 tess_status tess_stored_boxes_check(const tess_shape *shape, const tess_stored_box *boxes,

@@ -160,7 +160,7 @@ TESS_API tess_status tess_writer_begin(tess_writer *writer);
 
 /* Writes the next `numel` elements of a tensor from host memory, in its declared type and row-major
  * order. Tensors are written one after another in the order of their declaration; empty ones need
- * no call. Makes no HDF5 call, so another thread may use a reader meanwhile. */
+ * no call. */
 TESS_API tess_status tess_writer_append(tess_writer *writer, const char *name, const void *data,
                                         int64_t numel);
 

@@ -1,0 +1,243 @@
+/* tess_writer: collects the declarations and keeps the calls in order. */
+#include "checkpoint/formats/format.h"
+
+#include "checkpoint/formats/text.h"
+#include "checkpoint/io/file.h"
+#include "dtensor/core/util.h"
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#define DEFAULT_FILE_BYTES INT64_C(5000000000)
+
+typedef enum stage { DECLARING, WRITING, PUBLISHED, FAILED } stage;
+
+struct tess_writer {
+    tess_write_plan plan;
+    size_t placement_capacity, file_capacity;
+    const tess_writer_format *format;
+    void *state;
+    stage stage;
+    int64_t current, written; /* the first unfinished tensor, and its elements so far */
+};
+
+/* Replacing a folder deletes all that is in it, so it must look like a checkpoint. */
+static tess_status check_folder(const char *path, bool overwrite) {
+    tess_io_listing listing = {0};
+    TESS_TRY(tess_io_list(path, &listing));
+    const bool empty = listing.count == 0;
+    bool checkpoint = false;
+    for (int64_t i = 0; i < listing.count; i++) {
+        const char *name = listing.names[i];
+        checkpoint |= tess_ends_with(name, ".h5") || tess_ends_with(name, ".safetensors") ||
+                      tess_ends_with(name, ".distcp");
+    }
+    tess_io_listing_free(&listing);
+    if (empty || (overwrite && checkpoint)) return TESS_OK;
+    if (checkpoint) return TESS_FAIL(TESS_ERR_EXISTS, "it already exists");
+    return TESS_FAIL(TESS_ERR_EXISTS, "it exists and is not a checkpoint, so it is never replaced");
+}
+
+static tess_status configure(tess_writer *writer, const char *path, const tess_writer_opts *opts) {
+    tess_write_plan *plan = &writer->plan;
+    switch (opts->format) {
+    case TESS_FORMAT_SAFETENSORS: writer->format = &tess_safetensors_writer; break;
+    default:
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "the format '%s' cannot be written",
+                         tess_format_name(opts->format));
+    }
+    if (!*path) return TESS_FAIL(TESS_ERR_ARGUMENT, "the path is empty");
+    if (opts->max_file_bytes < 0) return TESS_FAIL(TESS_ERR_ARGUMENT, "max_file_bytes is negative");
+    char *copy = NULL;
+    TESS_TRY(tess_string_copy(path, &copy));
+    for (size_t end = strlen(copy); end > 1 && copy[end - 1] == '/';) copy[--end] = 0;
+    plan->path = copy;
+    plan->overwrite = opts->overwrite != 0;
+    plan->max_file_bytes = opts->max_file_bytes ? opts->max_file_bytes : DEFAULT_FILE_BYTES;
+    plan->catalog.info.format = opts->format;
+    plan->catalog.info.rank_count = 1;
+    if (opts->format == TESS_FORMAT_SHARDED) {
+        TESS_TRY(tess_catalog_set_mesh(&plan->catalog, &opts->mesh, opts->axis_names));
+    }
+    struct stat found;
+    if (lstat(plan->path, &found) != 0) return TESS_OK;
+    const bool dangling = stat(plan->path, &found) != 0;
+    if (!dangling && S_ISDIR(found.st_mode)) return check_folder(plan->path, plan->overwrite);
+    if (!plan->overwrite) return TESS_FAIL(TESS_ERR_EXISTS, "it already exists");
+    if (dangling || S_ISREG(found.st_mode)) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_EXISTS, "it is neither a file nor a folder, so it is not replaced");
+}
+
+tess_status tess_writer_create(const char *path, const tess_writer_opts *opts, tess_writer **out) {
+    TESS_REQUIRE(out);
+    *out = NULL;
+    TESS_REQUIRE(path);
+    tess_writer_opts settings;
+    TESS_TRY(TESS_IMPORT(tess_writer_opts, &settings, opts));
+    TESS_TRY(TESS_NEW(*out, 1));
+    const tess_status status = configure(*out, path, &settings);
+    if (status != TESS_OK) tess_writer_release(out);
+    return tess_error_wrap(status, "%s", path);
+}
+
+void tess_writer_release(tess_writer **writer) {
+    if (!writer || !*writer) return;
+    tess_writer *w = *writer;
+    if (w->state) w->format->close(w->state);
+    for (int64_t i = 0; i < w->plan.file_count; i++) free(w->plan.files[i]);
+    free((void *)w->plan.files);
+    free(w->plan.placements);
+    free((void *)w->plan.path);
+    tess_catalog_clear(&w->plan.catalog);
+    free(w);
+    *writer = NULL;
+}
+
+static tess_status expect_stage(const tess_writer *writer, stage wanted) {
+    static const char *const why[] = {"tess_writer_begin has not been called",
+                                      "the declarations have ended", "it is already published",
+                                      "an earlier call failed"};
+    if (!writer) return TESS_FAIL(TESS_ERR_ARGUMENT, "the writer is NULL");
+    if (writer->stage == wanted) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_STATE, "%s: %s", writer->plan.path, why[writer->stage]);
+}
+
+static tess_status check_layout(const tess_layout *layout, const tess_shape *mesh) {
+    if (layout->part_count) return TESS_FAIL(TESS_ERR_ARGUMENT, "declare each part as a tensor");
+    for (int axis = 0; axis < mesh->ndim; axis++) {
+        if (layout->placements[axis].kind == TESS_PLACE_PARTIAL) {
+            return TESS_FAIL(TESS_ERR_ARGUMENT, "a partial placement cannot be stored");
+        }
+    }
+    return mesh->ndim ? tess_layout_check(layout, mesh) : TESS_OK;
+}
+
+tess_status tess_writer_add_tensor(tess_writer *writer, const char *name, tess_dtype dtype,
+                                   const tess_layout *layout) {
+    TESS_TRY(expect_stage(writer, DECLARING));
+    TESS_REQUIRE(name);
+    TESS_REQUIRE(layout);
+    tess_write_plan *plan = &writer->plan;
+    const tess_shape *mesh = &plan->catalog.info.mesh;
+    const int64_t index = plan->catalog.info.tensor_count;
+    const tess_status status = check_layout(layout, mesh);
+    if (status != TESS_OK) return tess_error_wrap(status, "tensor '%s'", name);
+    TESS_TRY(TESS_RESERVE(plan->placements, writer->placement_capacity, index + 1));
+    memcpy(plan->placements[index], layout->placements,
+           (size_t)mesh->ndim * sizeof *layout->placements);
+    return tess_catalog_add_tensor(&plan->catalog, name, dtype, &layout->shape);
+}
+
+tess_status tess_writer_add_alias(tess_writer *writer, const char *alias, const char *name) {
+    TESS_TRY(expect_stage(writer, DECLARING));
+    return tess_catalog_add_alias(&writer->plan.catalog, alias, name);
+}
+
+tess_status tess_writer_add_value(tess_writer *writer, const char *name, int64_t rank,
+                                  const tess_value *value) {
+    TESS_TRY(expect_stage(writer, DECLARING));
+    TESS_REQUIRE(value);
+    return tess_catalog_add_value(&writer->plan.catalog, name, rank, value);
+}
+
+tess_status tess_writer_add_file(tess_writer *writer, const char *source_path) {
+    TESS_TRY(expect_stage(writer, DECLARING));
+    TESS_REQUIRE(source_path);
+    tess_write_plan *plan = &writer->plan;
+    if (plan->catalog.info.format != TESS_FORMAT_SAFETENSORS ||
+        tess_ends_with(plan->path, ".safetensors")) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "%s: only a Hugging Face folder takes other files",
+                         plan->path);
+    }
+    TESS_TRY(TESS_RESERVE(plan->files, writer->file_capacity, plan->file_count + 1));
+    TESS_TRY(tess_string_copy(source_path, &plan->files[plan->file_count]));
+    plan->file_count++;
+    return TESS_OK;
+}
+
+/* The tensor that the next elements belong to; NULL when all are written. */
+static const tess_stored_tensor *advance(tess_writer *writer) {
+    const tess_catalog *catalog = &writer->plan.catalog;
+    for (; writer->current < catalog->info.tensor_count; writer->current++, writer->written = 0) {
+        const tess_stored_tensor *tensor = &catalog->tensors[writer->current].stored;
+        if (writer->written < tess_shape_numel(&tensor->shape)) return tensor;
+    }
+    return NULL;
+}
+
+static tess_status move_on(tess_writer *writer, tess_status status, stage next) {
+    writer->stage = status == TESS_OK ? next : FAILED;
+    return tess_error_wrap(status, "%s", writer->plan.path);
+}
+
+tess_status tess_writer_begin(tess_writer *writer) {
+    TESS_TRY(expect_stage(writer, DECLARING));
+    tess_status status = tess_catalog_seal(&writer->plan.catalog);
+    if (status == TESS_OK) status = writer->format->begin(&writer->plan, &writer->state);
+    return move_on(writer, status, WRITING);
+}
+
+tess_status tess_writer_append(tess_writer *writer, const char *name, const void *data,
+                               int64_t numel) {
+    TESS_TRY(expect_stage(writer, WRITING));
+    TESS_REQUIRE(name);
+    if (numel == 0) return TESS_OK;
+    TESS_REQUIRE(data);
+    const char *path = writer->plan.path;
+    const tess_stored_tensor *next = advance(writer);
+    if (!next) return TESS_FAIL(TESS_ERR_STATE, "%s: every tensor is complete", path);
+    if (strcmp(next->name, name) != 0) {
+        return TESS_FAIL(TESS_ERR_STATE, "%s: the next elements belong to '%s', not to '%s'", path,
+                         next->name, name);
+    }
+    const int64_t left = tess_shape_numel(&next->shape) - writer->written;
+    if (numel < 0 || numel > left) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT,
+                         "%s: tensor '%s' has room for %" PRId64 " more elements, not %" PRId64,
+                         path, name, left, numel);
+    }
+    const tess_status status =
+        writer->format->append(writer->state, writer->current, writer->written, data, numel);
+    writer->written += numel;
+    return move_on(writer, tess_error_wrap(status, "tensor '%s'", name), WRITING);
+}
+
+tess_status tess_writer_publish(tess_writer *writer) {
+    TESS_TRY(expect_stage(writer, WRITING));
+    const tess_stored_tensor *next = advance(writer);
+    if (next) {
+        return TESS_FAIL(
+            TESS_ERR_STATE, "%s: tensor '%s' has %" PRId64 " of its %" PRId64 " elements",
+            writer->plan.path, next->name, writer->written, tess_shape_numel(&next->shape));
+    }
+    return move_on(writer, writer->format->publish(writer->state), PUBLISHED);
+}
+
+tess_status tess_write_plan_boxes(const tess_write_plan *plan, int64_t index,
+                                  tess_stored_box **boxes, int64_t *count) {
+    const tess_file_info *info = &plan->catalog.info;
+    tess_layout layout = {.shape = plan->catalog.tensors[index].stored.shape};
+    memcpy(layout.placements, plan->placements[index], sizeof layout.placements);
+    const tess_shape mesh = info->mesh.ndim ? info->mesh : (tess_shape)TESS_SHAPE(1);
+    *count = 0;
+    TESS_TRY(TESS_NEW(*boxes, info->rank_count));
+    int64_t coordinate[TESS_MAX_AXES] = {0};
+    for (int64_t rank = 0; rank < info->rank_count; rank++) {
+        tess_box box;
+        int32_t held = 0;
+        const tess_status status = tess_layout_shard(&layout, &mesh, coordinate, NULL, &box, &held);
+        if (status != TESS_OK) {
+            free(*boxes);
+            *boxes = NULL;
+            return status;
+        }
+        /* Holders of replicas take turns by tensor, which evens out the files. */
+        if (held && box.replica == index % tess_max(1, box.replicas)) {
+            (*boxes)[(*count)++] = (tess_stored_box){.box = box, .rank = rank};
+        }
+        for (int64_t axis = mesh.ndim - 1; axis >= 0 && ++coordinate[axis] == mesh.dims[axis];) {
+            coordinate[axis--] = 0;
+        }
+    }
+    return TESS_OK;
+}
