@@ -94,6 +94,20 @@ tess_status tess_catalog_add_value(tess_catalog *catalog, const char *name, int6
     return TESS_OK;
 }
 
+tess_status tess_catalog_skip(tess_catalog *catalog, const char *name, bool is_tensor,
+                              tess_status status) {
+    if (status != TESS_ERR_UNSUPPORTED && status != TESS_ERR_CORRUPT) return status;
+    const int64_t index = catalog->info.skipped_count;
+    TESS_TRY(TESS_RESERVE(catalog->skipped, catalog->skipped_capacity, index + 1));
+    char *text = NULL; /* the name, then the reason */
+    TESS_TRY(tess_string_format(&text, "%s %s", name, tess_error_message()));
+    text[strlen(name)] = 0;
+    catalog->skipped[index] =
+        (tess_skipped_entry){text, text + strlen(name) + 1, status, is_tensor};
+    catalog->info.skipped_count++;
+    return TESS_OK;
+}
+
 tess_status tess_catalog_set_mesh(tess_catalog *catalog, const tess_shape *mesh,
                                   const char *const *axis_names) {
     int64_t ranks = 0;
@@ -232,6 +246,9 @@ void tess_catalog_clear(tess_catalog *catalog) {
         free(catalog->aliases[i].target);
     }
     for (int axis = 0; axis < TESS_MAX_AXES; axis++) free((void *)catalog->info.axis_names[axis]);
+    for (int64_t i = 0; i < catalog->info.skipped_count; i++)
+        free((void *)catalog->skipped[i].name);
+    free(catalog->skipped);
     free(catalog->tensors);
     free(catalog->values);
     free(catalog->aliases);

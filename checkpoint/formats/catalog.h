@@ -23,8 +23,9 @@ typedef struct tess_catalog {
     tess_catalog_tensor *tensors; /* in the order of adding */
     tess_stored_value *values;    /* once sealed, by name and rank */
     tess_catalog_alias *aliases;
+    tess_skipped_entry *skipped;
     int64_t alias_count;
-    size_t tensor_capacity, value_capacity, alias_capacity;
+    size_t tensor_capacity, value_capacity, alias_capacity, skipped_capacity;
     /* Made by tess_catalog_seal: the tensors' names in order, then the aliases in order. */
     tess_catalog_name *names;
     const char **alias_lists;
@@ -37,6 +38,10 @@ tess_status tess_catalog_add_tensor(tess_catalog *catalog, const char *name, tes
 tess_status tess_catalog_add_alias(tess_catalog *catalog, const char *alias, const char *target);
 tess_status tess_catalog_add_value(tess_catalog *catalog, const char *name, int64_t rank,
                                    const tess_value *value);
+/* Records an entry as skipped, with this thread's message as the reason, if `status` is UNSUPPORTED
+ * or CORRUPT. Returns any other status as it is. */
+tess_status tess_catalog_skip(tess_catalog *catalog, const char *name, bool is_tensor,
+                              tess_status status);
 /* Sets the mesh, its axis names (NULL: "axis0" and so on) and rank_count. */
 tess_status tess_catalog_set_mesh(tess_catalog *catalog, const tess_shape *mesh,
                                   const char *const *axis_names);

@@ -14,6 +14,7 @@ typedef struct tess_source {
     bool is_folder;
     bool is_hdf5; /* a file with HDF5's signature */
     bool skip_checksums;
+    int64_t max_chunk_bytes; /* 0: no limit */
 } tess_source;
 
 /* One call of tess_reader_read. The pieces are non-empty, inside the tensor and in host memory. */
@@ -39,6 +40,8 @@ typedef struct tess_reader_format {
     tess_status (*read)(void *state, const tess_read_request *request);
     /* Optional: what tess_reader_check does. Without it only the coverage of `boxes` is checked. */
     tess_status (*check)(void *state, const tess_read_request *request);
+    /* Optional: reads all of a tensor against its checksums, where `read` may not see them all. */
+    tess_status (*verify)(void *state, const tess_catalog_tensor *tensor, int64_t *bytes_read);
     void (*close)(void *state);
 } tess_reader_format;
 

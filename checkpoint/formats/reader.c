@@ -45,7 +45,7 @@ cleanup:
     return status;
 }
 
-static tess_status open_source(tess_reader *reader, bool skip_checksums) {
+static tess_status open_source(tess_reader *reader, const tess_reader_opts *opts) {
     struct stat found;
     if (stat(reader->path, &found) != 0) {
         const int cause = errno;
@@ -54,7 +54,8 @@ static tess_status open_source(tess_reader *reader, bool skip_checksums) {
     }
     tess_source source = {.path = reader->path,
                           .is_folder = S_ISDIR(found.st_mode),
-                          .skip_checksums = skip_checksums};
+                          .skip_checksums = opts->skip_checksums != 0,
+                          .max_chunk_bytes = opts->max_chunk_bytes};
     if (!source.is_folder) TESS_TRY(find_hdf5_signature(source.path, &source.is_hdf5));
     for (size_t i = 0; i < TESS_COUNT_OF(formats) && !reader->state; i++) {
         reader->format = formats[i];
@@ -72,7 +73,7 @@ tess_status tess_reader_create(const char *path, const tess_reader_opts *opts, t
     tess_reader *reader = NULL;
     TESS_TRY(TESS_NEW(reader, 1));
     tess_status status = tess_string_copy(path, &reader->path);
-    if (status == TESS_OK) status = open_source(reader, settings.skip_checksums != 0);
+    if (status == TESS_OK) status = open_source(reader, &settings);
     if (status == TESS_OK) {
         *out = reader;
         return TESS_OK;
@@ -105,6 +106,11 @@ const tess_stored_tensor *tess_reader_tensor(const tess_reader *reader, int64_t 
 const tess_stored_value *tess_reader_value(const tess_reader *reader, int64_t index) {
     if (!reader || index < 0 || index >= reader->catalog.info.value_count) return NULL;
     return &reader->catalog.values[index];
+}
+
+const tess_skipped_entry *tess_reader_skipped(const tess_reader *reader, int64_t index) {
+    if (!reader || index < 0 || index >= reader->catalog.info.skipped_count) return NULL;
+    return &reader->catalog.skipped[index];
 }
 
 const tess_stored_tensor *tess_reader_find(const tess_reader *reader, const char *name) {
@@ -260,6 +266,10 @@ tess_status tess_reader_verify(tess_reader *reader, const char *name) {
         tess_shape_numel(&stored->shape) * (int64_t)tess_dtype_bytes(stored->dtype);
     char *buffer = NULL;
     tess_status status = tess_stored_boxes_check(&stored->shape, boxes, count);
+    if (status == TESS_OK && reader->format->verify) {
+        return about(reader->format->verify(reader->state, tensor, &reader->bytes_read), reader,
+                     name);
+    }
     if (status == TESS_OK) status = TESS_NEW(buffer, tess_min(bytes + 1, VERIFY_BYTES));
     for (int64_t i = 0; i < count && status == TESS_OK; i++) {
         status = read_through(reader, tensor, &boxes[i].box, buffer);

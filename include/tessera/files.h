@@ -50,13 +50,24 @@ typedef struct tess_stored_value {
 /* What a checkpoint is. Lent by pointer; later versions may append fields. */
 typedef struct tess_file_info {
     tess_format format;
-    int32_t checksummed; /* non-zero if reads can tell damaged payload from whole */
+    int32_t checksummed; /* non-zero if verifying can tell damaged payload from whole */
     int64_t tensor_count;
     int64_t value_count;
     int64_t rank_count; /* how many ranks saved it; 0 if it does not say */
     tess_shape mesh;    /* their mesh; no dimensions if it does not say */
     const char *axis_names[TESS_MAX_AXES];
+    uint64_t id; /* random, different for every save; 0 if the format has none */
+    int64_t skipped_count;
 } tess_file_info;
+
+/* Something in another program's checkpoint that the reader cannot present, such as a complex
+ * tensor. Lent by pointer; later versions may append fields. */
+typedef struct tess_skipped_entry {
+    const char *name;
+    const char *reason;
+    tess_status status; /* UNSUPPORTED, or CORRUPT if it is damaged */
+    int32_t is_tensor;  /* zero for a small value, an attribute or a link */
+} tess_skipped_entry;
 
 /* A rectangle of a tensor that is stored in one piece. */
 typedef struct tess_stored_box {
@@ -70,6 +81,8 @@ typedef struct tess_reader tess_reader;
 typedef struct tess_reader_opts {
     uint32_t struct_size;
     int32_t skip_checksums; /* non-zero: tess_reader_read trusts the payload */
+    int64_t
+        max_chunk_bytes; /* refuses to unpack larger compressed HDF5 chunks; default: no limit */
 } tess_reader_opts;
 #define TESS_READER_OPTS(...) TESS_SIZED(tess_reader_opts, __VA_ARGS__)
 
@@ -86,6 +99,9 @@ TESS_API const tess_file_info *tess_reader_info(const tess_reader *reader);
 /* Tensors in strcmp order of their names; values by name, then rank. NULL if out of range. */
 TESS_API const tess_stored_tensor *tess_reader_tensor(const tess_reader *reader, int64_t index);
 TESS_API const tess_stored_value *tess_reader_value(const tess_reader *reader, int64_t index);
+
+/* What is in the checkpoint but in neither of those lists. NULL if out of range. */
+TESS_API const tess_skipped_entry *tess_reader_skipped(const tess_reader *reader, int64_t index);
 
 /* The tensor with this name or alias; NULL if there is none. */
 TESS_API const tess_stored_tensor *tess_reader_find(const tess_reader *reader, const char *name);
