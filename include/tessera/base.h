@@ -154,6 +154,9 @@ typedef struct tess_tensor {
     tess_shape shape;
 } tess_tensor;
 
+/* In place of one rank's number, where a call says that it may stand. */
+#define TESS_EVERY_RANK (-1)
+
 typedef enum tess_reduce_op {
     TESS_SUM = 0,
     TESS_AVG = 1, /* floating-point types only */

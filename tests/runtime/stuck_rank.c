@@ -1,0 +1,34 @@
+/* A job of three ranks whose last one misbehaves in the way that argv[1] names. */
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <tessera/mesh.h>
+#include <unistd.h>
+
+static tess_status step(tess_context *context, const char *fault) {
+    tess_stream *stream = tess_context_stream(context);
+    if (tess_context_rank(context) == 2) {
+        if (strcmp(fault, "dies") == 0) raise(SIGKILL);
+        if (strcmp(fault, "skips") == 0)
+            return tess_group_agree(tess_context_group(context), TESS_OK);
+        sleep(100);
+    }
+    if (strcmp(fault, "stalls-in-set-up") == 0) {
+        tess_mesh *mesh;
+        return tess_mesh_create(context, &(tess_axis){"dp", 3}, 1, NULL, &mesh);
+    }
+    static float value;
+    tess_stream_range_begin(stream, "backward", "layer.7");
+    const tess_status status = tess_group_all_reduce(tess_context_group(context), stream, &value,
+                                                     &value, 1, TESS_F32, TESS_SUM);
+    return status != TESS_OK ? status : tess_stream_sync(stream);
+}
+
+int main(int argc, char **argv) {
+    tess_context *context = NULL;
+    if (argc == 2 && tess_context_create(NULL, &context) == TESS_OK) {
+        if (step(context, argv[1]) == TESS_OK) return tess_context_destroy(&context) != TESS_OK;
+    }
+    fprintf(stderr, "%s\n", tess_error_message());
+    tess_context_abort(context, 1);
+}
