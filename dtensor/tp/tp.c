@@ -1,0 +1,257 @@
+#include "dtensor/tp/tp.h"
+
+#include <stdlib.h>
+
+static bool is_compute_type(tess_dtype dtype) {
+    return dtype == TESS_F32 || dtype == TESS_BF16 || dtype == TESS_F16;
+}
+
+static tess_status allocate_workspace(tess_tp *tp, const tess_tp_opts *opts) {
+    const tess_dtype dtype = opts->dtype ? opts->dtype : TESS_F32;
+    if (!is_compute_type(dtype)) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "activations are f32, bf16 or f16, not %s",
+                         tess_dtype_name(dtype));
+    }
+    if (opts->max_tokens <= 0 || opts->max_width <= 0) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT,
+                         "sequence parallelism needs a positive max_tokens and max_width");
+    }
+    const tess_shape shape =
+        TESS_SHAPE(tp->size, tess_ceil_div(opts->max_tokens, tp->size), opts->max_width);
+    int64_t numel = 0;
+    TESS_TRY(tess_shape_check(&shape, "the workspace for max_tokens and max_width", &numel));
+    if (!tp->chunked) return TESS_OK;
+
+    tess_context *context = tess_group_context(tp->group);
+    tp->workspace_bytes = (size_t)numel * tess_dtype_bytes(dtype);
+    TESS_TRY(tess_memory_alloc(context, TESS_MEMORY_DEVICE, tp->workspace_bytes, &tp->gathered));
+    return tess_memory_alloc(context, TESS_MEMORY_DEVICE, tp->workspace_bytes, &tp->terms);
+}
+
+static tess_status prepare(tess_mesh *slice, const tess_tp_opts *opts, tess_tp **out) {
+    tess_context *context = tess_mesh_context(slice);
+    tess_tp_opts options;
+    TESS_TRY(TESS_IMPORT(tess_tp_opts, &options, opts));
+    if (options.stream && tess_stream_context(options.stream) != context) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "the stream and the mesh are of different contexts");
+    }
+    TESS_TRY(TESS_NEW(*out, 1));
+    tess_tp *tp = *out;
+    tp->mesh = tess_mesh_retain(slice);
+    tp->group = tess_mesh_group(slice);
+    tp->rank = tess_group_rank(tp->group);
+    tp->size = tess_group_size(tp->group);
+    tp->sequence_parallel = options.sequence_parallel != 0;
+    tp->chunked = tp->sequence_parallel && tp->size > 1;
+    tp->stream = options.stream ? options.stream : tess_context_stream(context);
+    if (tp->sequence_parallel) TESS_TRY(allocate_workspace(tp, &options));
+    if (tp->size == 1) return TESS_OK;
+    TESS_TRY(tess_stream_create(context, "tp", TESS_STREAM_COMMUNICATION, &tp->side_stream));
+    return tess_event_create(context, &tp->handoff);
+}
+
+tess_status tess_tp_create(tess_mesh *mesh, const char *axis, const tess_tp_opts *opts,
+                           tess_tp **out) {
+    TESS_REQUIRE(out);
+    *out = NULL;
+    TESS_REQUIRE(mesh);
+    tess_mesh *slice = NULL;
+    TESS_TRY(tess_mesh_slice(mesh, &axis, 1, &slice));
+    tess_status status = prepare(slice, opts, out);
+    tess_mesh_release(&slice);
+    const uint64_t digest = *out ? tess_digest_int(0, (*out)->sequence_parallel) : 0;
+    status = tess_control_agree(&tess_mesh_group(mesh)->control, status, digest, __func__);
+    if (status != TESS_OK) tess_tp_release(out);
+    return status;
+}
+
+void tess_tp_release(tess_tp **tp) {
+    if (!tp || !*tp) return;
+    tess_tp *doomed = *tp;
+    *tp = NULL;
+    tess_context *context = tess_group_context(doomed->group);
+    tess_stream_release(&doomed->side_stream);
+    tess_event_release(&doomed->handoff);
+    tess_memory_free(context, doomed->gathered);
+    tess_memory_free(context, doomed->terms);
+    tess_mesh_release(&doomed->mesh);
+    free(doomed);
+}
+
+tess_mesh *tess_tp_mesh(const tess_tp *tp) {
+    return tp->mesh;
+}
+
+int64_t tess_tp_tokens(const tess_tp *tp, int64_t tokens, int64_t *first) {
+    const tess_span span =
+        tp->chunked ? tess_chunk(tokens, tp->size, tp->rank) : (tess_span){0, tokens};
+    if (first) *first = span.begin;
+    return span.end - span.begin;
+}
+
+static tess_status check_device_tensor(const tess_tp *tp, const tess_tensor *tensor,
+                                       const char *what) {
+    if (!tensor) return TESS_FAIL(TESS_ERR_ARGUMENT, "%s is NULL", what);
+    TESS_TRY(tess_tensor_check(tensor, &tensor->shape, what));
+    if (tess_device_reaches(tp->stream->context, tensor->memory)) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_ARGUMENT, "%s is not in device memory", what);
+}
+
+tess_status tess_tp_rows(const tess_tp *tp, const tess_tensor *tensor, int64_t count, int64_t width,
+                         const char *what, tess_rows *out) {
+    TESS_TRY(check_device_tensor(tp, tensor, what));
+    if (!is_compute_type(tensor->dtype)) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "%s is %s, expected f32, bf16 or f16", what,
+                         tess_dtype_name(tensor->dtype));
+    }
+    tess_shape leading = tensor->shape;
+    if (leading.ndim == 0) return TESS_FAIL(TESS_ERR_ARGUMENT, "%s is a scalar", what);
+    leading.ndim--;
+    *out = (tess_rows){tensor->data, tensor->dtype, tess_shape_numel(&leading),
+                       leading.dims[leading.ndim]};
+    if (count == TESS_ANY_SIZE) count = out->count;
+    if (width == TESS_ANY_SIZE) width = out->width;
+    if (out->count == count && out->width == width && count >= 0) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_ARGUMENT,
+                     "%s has shape %s, expected %" PRId64 " rows of %" PRId64 " on this rank", what,
+                     tess_shape_format(&tensor->shape).text, count, width);
+}
+
+tess_status tess_tp_outer_rows(const tess_tp *tp, const tess_tensor *tensor, int64_t tokens,
+                               int64_t width, const char *what, tess_rows *out) {
+    if (tokens < 0) return TESS_FAIL(TESS_ERR_ARGUMENT, "%" PRId64 " is no token count", tokens);
+    TESS_TRY(tess_tp_rows(tp, tensor, tess_tp_tokens(tp, tokens, NULL), width, what, out));
+    if (!tp->chunked || out->width == 0) return TESS_OK;
+    const int64_t room = (int64_t)(tp->workspace_bytes / tess_dtype_bytes(out->dtype));
+    if (tess_ceil_div(tokens, tp->size) <= room / tp->size / out->width) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_ARGUMENT,
+                     "%s, %" PRId64 " tokens of %" PRId64 " in %s, does not fit the workspace of "
+                     "%zu bytes: raise max_tokens, max_width or dtype in tess_tp_opts",
+                     what, tokens, out->width, tess_dtype_name(out->dtype), tp->workspace_bytes);
+}
+
+tess_status tess_tp_ids(const tess_tp *tp, const tess_tensor *ids, const char *what,
+                        int64_t *count) {
+    TESS_TRY(check_device_tensor(tp, ids, what));
+    *count = tess_shape_numel(&ids->shape);
+    if (ids->dtype == TESS_I32) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_ARGUMENT, "%s is %s, expected i32", what,
+                     tess_dtype_name(ids->dtype));
+}
+
+tess_status tess_tp_check_weight(const tess_tp *tp, const tess_dtensor *weight, int32_t dim) {
+    if (!weight) return TESS_FAIL(TESS_ERR_ARGUMENT, "weight is NULL");
+    if (tess_mesh_shape(weight->mesh)->ndim != 1 || tess_mesh_group(weight->mesh) != tp->group) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "the weight does not lie on axis \"%s\" alone",
+                         tess_mesh_axis_name(tp->mesh, 0));
+    }
+    const tess_layout *layout = &weight->layout;
+    const tess_placement *placement = &layout->placements[0];
+    const bool is_cut = (placement->kind == TESS_PLACE_SHARD && placement->dim == dim) ||
+                        (placement->kind == TESS_PLACE_SHARD_PARTS && layout->part_dim == dim);
+    if (layout->shape.ndim == 2 && is_cut) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_ARGUMENT,
+                     "this layer needs a matrix that is sharded on dimension %d (style %s), which "
+                     "the weight of shape %s is not",
+                     dim, dim == 0 ? "COLUMN or VOCABULARY" : "ROW",
+                     tess_shape_format(&layout->shape).text);
+}
+
+tess_status tess_tp_vocabulary(const tess_tp *tp, const tess_dtensor *weight, tess_span *rows) {
+    TESS_TRY(tess_tp_check_weight(tp, weight, 0));
+    const tess_layout *layout = &weight->layout;
+    if (layout->part_count > 1 || (layout->part_count == 1 && layout->parts[0].replicate)) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "a vocabulary cannot be fused or replicated");
+    }
+    rows->begin = weight->sharded.piece_count > 0 ? weight->pieces[0].box.start[0] : 0;
+    rows->end = rows->begin + weight->local.shape.dims[0];
+    return TESS_OK;
+}
+
+/* Only trailing chunks are short, so in a buffer of equal slots the tokens lie without gaps and all
+ * padding follows them. */
+static int64_t slot_numel(const tess_tp *tp, const tess_rows *all) {
+    return tess_ceil_div(all->count, tp->size) * all->width;
+}
+
+static size_t rows_bytes(const tess_rows *rows) {
+    return (size_t)(rows->count * rows->width) * tess_dtype_bytes(rows->dtype);
+}
+
+tess_status tess_tp_gather_rows(const tess_tp *tp, tess_stream *stream, tess_rows outer,
+                                int64_t tokens, tess_rows *all) {
+    *all = outer;
+    if (!tp->chunked) return TESS_OK;
+    all->data = tp->gathered;
+    all->count = tokens;
+    const int64_t numel = slot_numel(tp, all);
+    void *send = outer.data;
+    if (outer.count * outer.width < numel) {
+        send = tess_element(all->data, all->dtype, tp->rank * numel);
+        TESS_TRY(tess_op_copy(stream, send, outer.data, rows_bytes(&outer)));
+    }
+    return tess_group_all_gather(tp->group, stream, send, all->data, numel, all->dtype);
+}
+
+tess_tp_sum tess_tp_sum_begin(const tess_tp *tp, tess_rows outer, int64_t tokens, bool add) {
+    /* Unchunked, every rank has the same `outer`; one of them brings it into the sum. */
+    tess_tp_sum sum = {outer, outer, add, add && !tp->chunked && tp->rank == 0};
+    if (tp->chunked) {
+        sum.terms.data = tp->terms;
+        sum.terms.count = tokens;
+    }
+    return sum;
+}
+
+tess_status tess_tp_sum_end(const tess_tp *tp, tess_stream *stream, const tess_tp_sum *sum) {
+    if (tp->size == 1) return TESS_OK;
+    const tess_rows *outer = &sum->outer;
+    const tess_dtype dtype = outer->dtype;
+    const int64_t own = outer->count * outer->width;
+    if (!tp->chunked) {
+        return tess_group_all_reduce(tp->group, stream, outer->data, outer->data, own, dtype,
+                                     TESS_SUM);
+    }
+    const int64_t numel = slot_numel(tp, &sum->terms);
+    const bool direct = own == numel && !sum->add;
+    void *result = direct ? outer->data : tess_element(sum->terms.data, dtype, tp->rank * numel);
+    TESS_TRY(tess_group_reduce_scatter(tp->group, stream, sum->terms.data, result, numel, dtype,
+                                       TESS_SUM));
+    if (direct) return TESS_OK;
+    return sum->add ? tess_op_add(stream, outer->data, dtype, result, dtype, own, 1)
+                    : tess_op_copy(stream, outer->data, result, rows_bytes(outer));
+}
+
+static tess_tensor as_tensor(tess_rows rows) {
+    return (tess_tensor){rows.data, rows.dtype, TESS_MEMORY_DEVICE,
+                         TESS_SHAPE(rows.count, rows.width)};
+}
+
+tess_status tess_tp_gather(tess_tp *tp, const tess_tensor *outer, int64_t tokens,
+                           tess_tensor *all) {
+    TESS_REQUIRE(tp);
+    TESS_REQUIRE(all);
+    tess_rows rows;
+    TESS_TRY(tess_tp_outer_rows(tp, outer, tokens, TESS_ANY_SIZE, "outer", &rows));
+    TESS_TRY(tess_tp_gather_rows(tp, tp->stream, rows, tokens, &rows));
+    *all = as_tensor(rows);
+    return TESS_OK;
+}
+
+tess_status tess_tp_terms(tess_tp *tp, const tess_tensor *outer, int64_t tokens,
+                          tess_tensor *terms) {
+    TESS_REQUIRE(tp);
+    TESS_REQUIRE(terms);
+    tess_rows rows;
+    TESS_TRY(tess_tp_outer_rows(tp, outer, tokens, TESS_ANY_SIZE, "outer", &rows));
+    *terms = as_tensor(tess_tp_sum_begin(tp, rows, tokens, false).terms);
+    return TESS_OK;
+}
+
+tess_status tess_tp_reduce(tess_tp *tp, const tess_tensor *outer, int64_t tokens) {
+    TESS_REQUIRE(tp);
+    tess_rows rows;
+    TESS_TRY(tess_tp_outer_rows(tp, outer, tokens, TESS_ANY_SIZE, "outer", &rows));
+    const tess_tp_sum sum = tess_tp_sum_begin(tp, rows, tokens, false);
+    return tess_tp_sum_end(tp, tp->stream, &sum);
+}
