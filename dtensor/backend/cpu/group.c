@@ -1,8 +1,8 @@
 /* Groups: the choice of a transport, and the place of a batch in its stream. */
 #include "dtensor/backend/cpu/transport.h"
 
+#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 typedef struct cpu_group {
     tess_control control;
@@ -15,7 +15,7 @@ typedef struct batch_header {
     tess_transport *transport;
     int32_t count;
     bool exposed;
-    char label[TESS_LABEL_BYTES];
+    char what[TESS_LABEL_BYTES + 32];
 } batch_header;
 
 static void free_group(cpu_group *own) {
@@ -82,13 +82,16 @@ static void group_destroy(tess_group *group) {
     group->impl = NULL;
 }
 
+static bool is_message(const tess_collective *op) {
+    return op->kind == TESS_SEND || op->kind == TESS_RECV;
+}
+
 static tess_status run_batch(const batch_header *header, const tess_collective *batch) {
     tess_transport *transport = header->transport;
     const double start = tess_clock_seconds();
-    const bool messages = batch[0].kind == TESS_SEND || batch[0].kind == TESS_RECV;
     const tess_status status =
-        messages ? tess_messages_run(transport, batch, header->count, header->label)
-                 : tess_rounds_run(transport, batch, header->count, header->label);
+        is_message(batch) ? tess_messages_run(transport, batch, header->count, header->what)
+                          : tess_rounds_run(transport, batch, header->count, header->what);
     tess_context *context = transport->control->context;
     if (header->exposed) tess_cpu_add_exposed(context, start);
     return status == TESS_OK ? TESS_OK : tess_context_fail(context, status);
@@ -109,7 +112,8 @@ static tess_status group_run(tess_group *group, tess_stream *stream, const tess_
     batch_header header = {.transport = &own->transport,
                            .count = count,
                            .exposed = tess_cpu_stream_blocks_compute(stream)};
-    strncpy(header.label, label, sizeof header.label - 1);
+    const char *name = is_message(batch) ? "exchange" : tess_collective_name(batch->kind);
+    snprintf(header.what, sizeof header.what, *label ? "%s in '%s'" : "%s%s", name, label);
     tess_queue *queue = ((tess_cpu_stream *)stream->impl)->queue;
     const tess_task task = {.function = run_queued_batch,
                             .args = &header,
