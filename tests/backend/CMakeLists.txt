@@ -1,0 +1,19 @@
+# These two suites hold both back ends to dtensor/backend/backend.h and kernels.h.
+tess_add_suite(backend_kernels SOURCES kernels.c buffers.c elementwise.c optimizer.c layers.c gemm.c
+               products.c
+               RANKS 1 DELAYED_RANKS 1 STANDIN_RANKS 1)
+tess_add_suite(backend_collectives SOURCES collectives.c streams.c buffers.c
+               RANKS 1 2 3 4 6 DELAYED_RANKS 3 STANDIN_RANKS 2 3)
+
+# The CPU back end's other code paths. An ISA that the machine lacks falls to the next.
+foreach(isa baseline avx2)
+  tess_add_test(backend_kernels.${isa} ENV TESSERA_ISA=${isa} TESSERA_THREADS=1
+                COMMAND $<TARGET_FILE:test_backend_kernels>)
+endforeach()
+tess_add_test(backend_kernels.6_threads ENV TESSERA_THREADS=6 OMP_WAIT_POLICY=passive
+              COMMAND $<TARGET_FILE:test_backend_kernels>)
+tess_add_test(backend_collectives.mpi.2 RANKS 2 ENV TESSERA_SHM=0
+              COMMAND $<TARGET_FILE:test_backend_collectives>)
+tess_add_test(backend_collectives.mpi.5 RANKS 5 LABELS threads
+              ENV TESSERA_SHM=0 TESSERA_STREAMS=threads
+              COMMAND $<TARGET_FILE:test_backend_collectives>)
