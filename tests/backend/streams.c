@@ -158,8 +158,9 @@ static tess_status refuse(const void *args) {
 
 void a_failing_function_fails_the_context(void **state) {
     tess_context *context;
-    ALL_OK(tess_context_create_on_comm(
-        MPI_COMM_SELF, &(tess_context_opts)TESS_CONTEXT_OPTS(.device = test_device()), &context));
+    const tess_context_opts opts = TESS_CONTEXT_OPTS(.device = test_device());
+    ALL_OK(test_size() == 1 ? tess_context_create(&opts, &context)
+                            : tess_context_create_on_comm(MPI_COMM_SELF, &opts, &context));
     tess_stream *stream = tess_context_stream(context);
     history seen = {0};
     /* Either call may report the failure already. */
