@@ -12,7 +12,7 @@ include(cmake/Settings.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/IsaVariants.cmake)
 include(cmake/Libraries.cmake)
-include(cmake/Cuda.cmake OPTIONAL)
+include(cmake/Cuda.cmake)
 
 add_subdirectory(dtensor)
 add_subdirectory(ext)

@@ -3,6 +3,7 @@ find_package(Threads REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(MPI REQUIRED COMPONENTS C)
 find_package(HDF5 REQUIRED COMPONENTS C)
+find_package(ZLIB REQUIRED)
 
 # Makes the imported target tessera::<library> for a library with no dependable CMake package.
 function(tess_find_library library header debian_package)
@@ -21,6 +22,7 @@ tess_find_library(dnnl dnnl.h libdnnl-dev)
 tess_find_library(jansson jansson.h libjansson-dev)
 tess_find_library(xxhash xxhash.h libxxhash-dev)
 
-set(TESS_OFFLINE_DEPENDENCIES HDF5::HDF5 tessera::jansson tessera::xxhash Threads::Threads m)
+set(TESS_OFFLINE_DEPENDENCIES HDF5::HDF5 ZLIB::ZLIB tessera::jansson tessera::xxhash
+                              Threads::Threads m)
 set(TESS_RUNTIME_DEPENDENCIES ${TESS_OFFLINE_DEPENDENCIES} MPI::MPI_C OpenMP::OpenMP_C
                               tessera::dnnl ${CMAKE_DL_LIBS})

@@ -45,8 +45,8 @@ typedef struct tess_group_ops {
     /* Collective over the group, unless the context has failed; then it must not block. */
     void (*destroy)(tess_group *group);
     /* tess_group_run with a checked batch that has no TESS_AVG, no empty operation and no message
-     * to oneself, and may be empty. `label` names it in errors; copy it and the batch to keep them.
-     */
+     * to oneself, and may be empty. `label` names it in errors, as "all-gather in 'forward
+     * layer.3'"; copy it and the batch to keep them. */
     tess_status (*run)(tess_group *group, tess_stream *stream, const tess_collective *batch,
                        int32_t count, const char *label);
 } tess_group_ops;

@@ -73,7 +73,17 @@ static tess_status check_batch(const tess_control *members, const tess_collectiv
 }
 
 static const char *name_of_batch(const tess_collective *batch, int32_t count) {
-    return count > 0 && !is_message(batch) ? tess_collective_name(batch->kind) : "exchange";
+    return count > 0 && batch && !is_message(batch) ? tess_collective_name(batch->kind)
+                                                    : "exchange";
+}
+
+static void write_label(char label[TESS_LABEL_BYTES], const char *name, tess_range range) {
+    if (!range.phase) {
+        snprintf(label, TESS_LABEL_BYTES, "%s", name);
+    } else {
+        snprintf(label, TESS_LABEL_BYTES, "%s in '%s%s%s'", name, range.phase,
+                 range.subject ? " " : "", range.subject ? range.subject : "");
+    }
 }
 
 /* The checking mode: every member must be at the same batch, and every send must meet a receive. */
@@ -97,13 +107,12 @@ static tess_status compare(const tess_control *members, tess_status status,
         }
     }
     const bool messages = count == 0 || is_message(batch);
-    char what[2 * TESS_LABEL_BYTES];
-    int length = snprintf(what, sizeof what, "%s", name_of_batch(batch, count));
+    char what[TESS_LABEL_BYTES + 48];
+    snprintf(what, sizeof what, "%s", label);
     if (!messages) {
-        length += snprintf(what + length, sizeof what - (size_t)length, " of %" PRId64 " %s", numel,
-                           tess_dtype_name(batch->dtype));
+        snprintf(what, sizeof what, "%s (%" PRId64 " %s)", label, numel,
+                 tess_dtype_name(batch->dtype));
     }
-    if (*label) snprintf(what + length, sizeof what - (size_t)length, " in '%s'", label);
     TESS_TRY(tess_control_agree(members, TESS_OK, digest, what));
     if (!messages) return TESS_OK;
     TESS_TRY(tess_control_all_reduce(members, &balance, 1, MPI_INT64_T, MPI_SUM, what));
@@ -196,10 +205,7 @@ tess_status tess_group_run(tess_group *group, tess_stream *stream, const tess_co
     TESS_TRY(tess_context_status(context));
     const tess_range range = tess_stream_range(stream);
     char label[TESS_LABEL_BYTES] = "";
-    if (range.phase && members->size > 1) {
-        snprintf(label, sizeof label, "%s%s%s", range.phase, range.subject ? " " : "",
-                 range.subject ? range.subject : "");
-    }
+    if (members->size > 1) write_label(label, name_of_batch(batch, count), range);
     tess_status status = check_batch(members, batch, count);
     if (context->opts.check && members->size > 1) {
         status = compare(members, status, batch, count, label);

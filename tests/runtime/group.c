@@ -96,10 +96,10 @@ void the_checking_mode_names_what_each_rank_is_at(void **state) {
     float data[4] = {1, 1, 1, 1};
 
     tess_stream_range_begin(stream, "forward", rank == 2 ? "B" : "A");
-    EXPECT_ERROR(
-        tess_group_all_gather(group, stream, data + rank, data, 1, TESS_F32), TESS_ERR_MISMATCH,
-        "rank 0 is at all-gather of 1 f32 in 'forward A', but rank 2 is at all-gather of 1 "
-        "f32 in 'forward B'");
+    EXPECT_ERROR(tess_group_all_gather(group, stream, data + rank, data, 1, TESS_F32),
+                 TESS_ERR_MISMATCH,
+                 "rank 0 is at all-gather in 'forward A' (1 f32), but rank 2 is at all-gather in "
+                 "'forward B'");
     tess_stream_range_end(stream);
     const tess_status skipped = rank == 1
                                     ? tess_group_agree(group, TESS_OK)
