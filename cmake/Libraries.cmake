@@ -20,6 +20,7 @@ add_library(tessera_offline STATIC $<TARGET_OBJECTS:tess_offline_objects>)
 target_link_libraries(tessera PRIVATE ${TESS_RUNTIME_DEPENDENCIES})
 target_link_libraries(tessera_static PRIVATE ${TESS_RUNTIME_DEPENDENCIES})
 target_link_libraries(tessera_offline PRIVATE ${TESS_OFFLINE_DEPENDENCIES})
+target_link_options(tessera PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 set_target_properties(tessera PROPERTIES VERSION ${PROJECT_VERSION}
                                          SOVERSION ${PROJECT_VERSION_MAJOR})
 set_target_properties(tessera_static PROPERTIES OUTPUT_NAME tessera)

@@ -17,6 +17,10 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 # Kernels ask for -O3 themselves; elsewhere it only slows the build.
 string(REPLACE "-O3" "-O2" CMAKE_C_FLAGS_RELEASE "${CMAKE_C_FLAGS_RELEASE}")
 
+# The build type for sanitizers: quick to compile, with line numbers in reports.
+set(CMAKE_C_FLAGS_SANITIZE "-Og -g1")
+set(CMAKE_CXX_FLAGS_SANITIZE "-Og -g1")
+
 add_compile_definitions(_GNU_SOURCE)
 set(warnings -Wall -Wextra -Wshadow -Wvla -Wstrict-prototypes -Wmissing-prototypes -Wformat=2
              -Wno-format-truncation -Wno-missing-field-initializers)

@@ -1,0 +1,68 @@
+#!/usr/bin/env bash
+# Formatters, linters and type checks over the checkout.    lint.sh BUILD_FOLDER [STEP...]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+# shellcheck source=scripts/packages.sh
+. scripts/packages.sh
+build=$(realpath "$1")
+shift
+
+sources() {
+    git ls-files --cached --others --exclude-standard -- "$@"
+}
+
+# Other versions format and warn differently, so take 14 wherever the system has it.
+clang_tool() {
+    command -v "$1-14" >/dev/null || need_packages "$1-14" >&2 || need_packages "$1" >&2
+    command -v "$1-14" || command -v "$1"
+}
+
+lint_format() {
+    sources '*.c' '*.h' '*.cu' '*.cuh' '*.cpp' | xargs "$(clang_tool clang-format)" --dry-run --Werror
+}
+
+# Every C and C++ file that the build compiles. CUDA sources come in as their copies for the kernel
+# harness, and of the copies of a vectorised source one is enough.
+lint_tidy() {
+    need_packages libomp-dev
+    sed -n 's/^ *"file": "\(.*\)",\{0,1\}$/\1/p' "$build/compile_commands.json" | sort -u |
+        grep -Ev '\.cu$|/isa/.*_(baseline|avx512)\.c$' |
+        xargs -d '\n' -P "$(nproc)" -n 4 "$(clang_tool clang-tidy)" -p "$build" --quiet \
+            --config-file=.clang-tidy 2> >(grep -v 'warnings\? generated\.$' >&2)
+}
+
+lint_python() {
+    need_environment "$build/linters" ruff==0.17.8 mypy==2.5.0
+    "$build/linters/bin/ruff" check --quiet .
+    "$build/linters/bin/ruff" format --quiet --check .
+    sources '*.py' | xargs "$build/linters/bin/mypy" --no-error-summary
+}
+
+lint_shell() {
+    need_packages shellcheck
+    sources '*.sh' run .ci/run | xargs shellcheck --external-sources
+}
+
+# Includes run one way, and examples and the tool see public headers only.
+lint_layers() {
+    local rule found=0
+    for rule in 'dtensor:ext|shard|checkpoint' 'ext:shard|checkpoint' 'shard:checkpoint' \
+        'examples:dtensor|ext|shard|checkpoint' 'checkpoint/tool:dtensor|ext|shard|checkpoint'; do
+        if git grep -nE "#include \"(\.\./)*(${rule#*:})/" -- "${rule%%:*}" |
+            grep -v '^checkpoint/tool/.*"checkpoint/tool/'; then
+            found=1
+        fi
+    done
+    return $found
+}
+
+lint_docs() {
+    sources '*.md' | xargs scripts/check-docs.sh
+}
+
+need_packages git
+[ $# -gt 0 ] || set -- format shell layers docs python tidy
+for step in "$@"; do
+    echo "lint: $step"
+    "lint_$step"
+done
