@@ -28,9 +28,6 @@ int32_t tess_fsdp_param_count(const tess_fsdp *fsdp);
 tess_param *tess_fsdp_param(const tess_fsdp *fsdp, int32_t index);
 const tess_param_info *tess_param_describe(const tess_param *param);
 
-/* One pointer for shard/state/ to keep settings in; the root passes it to free() at its end. */
-void **tess_fsdp_state_settings(tess_fsdp *fsdp);
-
 /* Fills `whole`, device memory for the binding's local shape, from every rank's `shard`: the master
  * shard or a state cut like it, of `dtype`, in the memory of the parameter's shard. Works on the
  * compute stream and may allocate. Collective over the unit's mesh. */
@@ -61,8 +58,5 @@ tess_fsdp *const *tess_optim_roots(const tess_optim *optim, int32_t *count);
 
 /* The optimized parameters, group by group: their positions are PyTorch's parameter indices. */
 const tess_optim_entry *tess_optim_entries(const tess_optim *optim, int32_t *count);
-
-/* The groups' live settings, with defaults filled in and TESS_OPTIM_ZERO resolved. */
-tess_optim_group *tess_optim_groups(tess_optim *optim, int32_t *count);
 
 #endif

@@ -106,9 +106,10 @@ typedef struct tess_param_spec {
      * out of it. Without data the share starts as zeros, to be filled through tess_param_shard. */
     void *param;
     tess_param_kind kind;
-    int32_t shard_dim;   /* in per-parameter storage; negative counts from the last */
-    tess_param *tied_to; /* instead of the three fields above: `name` is another name of this
-                            parameter, and bracketing this unit also gathers the one that owns it */
+    int32_t shard_dim; /* in per-parameter storage; negative counts from the last */
+    /* Instead of the three fields above: `name` is another name of the parameter that was declared
+     * earlier under this one. Bracketing this unit also gathers the unit that owns it. */
+    const char *tied_to;
 } tess_param_spec;
 #define TESS_PARAM_SPEC(...) TESS_SIZED(tess_param_spec, __VA_ARGS__)
 
@@ -219,9 +220,10 @@ TESS_API tess_status tess_unit_cast_input(tess_unit *unit, const tess_tensor *in
 TESS_API tess_status tess_unit_cast_output(tess_unit *unit, const tess_tensor *output,
                                            void *storage, tess_tensor *out);
 
-/* Starts gathering the unit's block, which then stays gathered through all brackets until it is
- * resharded or the optimizer steps. The context's stream waits for the data at the next bracket or
- * tess_param_value. `ready` (may be NULL) is recorded behind the gather, to wait on elsewhere. */
+/* Starts gathering the unit's block. Its values are available until it is resharded: by request, at
+ * the end of a bracket, or by the optimizer's step. The context's stream waits for the data at the
+ * next bracket or tess_param_value. `ready` (may be NULL) is recorded behind the gather, as a
+ * handle to poll or wait on. */
 TESS_API tess_status tess_unit_unshard(tess_unit *unit, tess_event *ready);
 
 /* Gives up the gathered copies of the unit's block, outside its brackets. */

@@ -1,0 +1,114 @@
+#include "shard/arena.h"
+
+#include <stdlib.h>
+
+tess_status tess_slot_reserve(tess_context *context, tess_slot *slot, tess_memory memory,
+                              int64_t bytes) {
+    if (bytes < 0 || (slot->reserved && slot->bytes >= bytes)) return TESS_OK;
+    void *data = NULL;
+    if (!slot->freed) TESS_TRY(tess_event_create(context, &slot->freed));
+    TESS_TRY(tess_memory_alloc(context, memory, (size_t)bytes, &data));
+    tess_memory_free(context, slot->data);
+    slot->data = data;
+    slot->bytes = bytes;
+    slot->reserved = true;
+    return TESS_OK;
+}
+
+void tess_slot_clear(tess_context *context, tess_slot *slot) {
+    tess_memory_free(context, slot->data);
+    tess_event_release(&slot->freed);
+    *slot = (tess_slot){0};
+}
+
+tess_status tess_arena_create(tess_context *context, tess_arena **out) {
+    static const char *const names[TESS_QUEUE_COUNT] = {"all-gather", "reduce-scatter",
+                                                        "all-reduce", "offload"};
+    tess_arena *arena = NULL;
+    TESS_TRY(TESS_NEW(arena, 1));
+    arena->context = context;
+    arena->references = 1;
+    tess_status status = tess_event_create(context, &arena->handoff);
+    for (int i = 0; i < TESS_QUEUE_COUNT && status == TESS_OK; i++)
+        status =
+            tess_stream_create(context, names[i], TESS_STREAM_COMMUNICATION, &arena->streams[i]);
+    if (status != TESS_OK) tess_arena_release(&arena);
+    *out = arena;
+    return status;
+}
+
+static void clear_pool(tess_context *context, tess_pool *pool) {
+    for (size_t i = 0; i < pool->capacity; i++) tess_slot_clear(context, &pool->slots[i]);
+    free(pool->slots);
+}
+
+void tess_arena_release(tess_arena **handle) {
+    tess_arena *arena = *handle;
+    *handle = NULL;
+    if (!arena || --arena->references > 0) return;
+    for (int i = 0; i < TESS_QUEUE_COUNT; i++) tess_stream_release(&arena->streams[i]);
+    for (size_t i = 0; i < arena->lane_capacity; i++) {
+        clear_pool(arena->context, &arena->lanes[i].gather);
+        clear_pool(arena->context, &arena->lanes[i].gradient);
+    }
+    tess_slot_clear(arena->context, &arena->upload);
+    tess_slot_clear(arena->context, &arena->bounce);
+    tess_event_release(&arena->handoff);
+    free(arena->lanes);
+    free(arena->size.lanes);
+    free(arena->batch);
+    free(arena);
+}
+
+static bool is_lent(const tess_pool *pool) {
+    for (int32_t i = 0; i < pool->count; i++)
+        if (pool->slots[i].holder) return true;
+    return false;
+}
+
+static tess_status grow_pool(tess_context *context, tess_pool *pool, const tess_pool_size *size) {
+    TESS_TRY(TESS_RESERVE(pool->slots, pool->capacity, size->slots));
+    for (int32_t i = 0; i < size->slots; i++)
+        TESS_TRY(tess_slot_reserve(context, &pool->slots[i], TESS_MEMORY_DEVICE, size->bytes));
+    pool->count = size->slots;
+    return TESS_OK;
+}
+
+tess_status tess_arena_allocate(tess_arena *arena) {
+    tess_context *context = arena->context;
+    const tess_arena_size *size = &arena->size;
+    for (size_t i = 0; i < arena->lane_capacity; i++)
+        if (is_lent(&arena->lanes[i].gather) || is_lent(&arena->lanes[i].gradient))
+            return TESS_FAIL(TESS_ERR_STATE,
+                             "a root that shares the arena is using it; reshard that root first");
+
+    TESS_TRY(TESS_RESERVE(arena->lanes, arena->lane_capacity, size->lane_count));
+    for (int32_t i = 0; i < size->lane_count; i++) {
+        TESS_TRY(grow_pool(context, &arena->lanes[i].gather, &size->lanes[i].gather));
+        TESS_TRY(grow_pool(context, &arena->lanes[i].gradient, &size->lanes[i].gradient));
+    }
+    TESS_TRY(tess_slot_reserve(context, &arena->upload, TESS_MEMORY_DEVICE, size->upload_bytes));
+    return tess_slot_reserve(context, &arena->bounce, TESS_MEMORY_PINNED, size->bounce_bytes);
+}
+
+tess_status tess_arena_follow(tess_arena *arena, tess_stream *stream, tess_stream *leader) {
+    if (stream == leader) return TESS_OK;
+    TESS_TRY(tess_event_record(arena->handoff, leader));
+    return tess_stream_wait(stream, arena->handoff);
+}
+
+tess_status tess_arena_switch(tess_arena *arena, tess_stream **stream, tess_queue queue) {
+    tess_stream *leader = *stream;
+    *stream = arena->streams[queue];
+    arena->busy[queue] = true;
+    return tess_arena_follow(arena, *stream, leader);
+}
+
+tess_status tess_arena_join(tess_arena *arena) {
+    for (int queue = TESS_QUEUE_REDUCE; queue < TESS_QUEUE_COUNT; queue++) {
+        if (!arena->busy[queue]) continue;
+        TESS_TRY(tess_arena_follow(arena, arena->context->compute, arena->streams[queue]));
+        arena->busy[queue] = false;
+    }
+    return TESS_OK;
+}

@@ -1,0 +1,74 @@
+/* The communication context of one or more roots: their streams, and the buffers that their units
+ * borrow. */
+#ifndef TESS_SHARD_ARENA_H
+#define TESS_SHARD_ARENA_H
+
+#include "dtensor/runtime/runtime.h"
+#include "shard/blueprint.h"
+
+typedef struct tess_slot {
+    void *data;
+    int64_t bytes;
+    bool reserved; /* true even if it has no bytes */
+    tess_unit *holder;
+    tess_event *freed; /* of a gradient slot: its last reduction has read it */
+    uint64_t ticket;   /* orders the slots by their last change of holder */
+} tess_slot;
+
+typedef struct tess_pool {
+    tess_slot *slots;
+    size_t capacity;
+    int32_t count;
+} tess_pool;
+
+typedef struct tess_lane {
+    tess_pool gather, gradient;
+} tess_lane;
+
+typedef enum tess_queue {
+    TESS_QUEUE_GATHER,
+    TESS_QUEUE_REDUCE,
+    TESS_QUEUE_REPLICATE,
+    TESS_QUEUE_OFFLOAD,
+    TESS_QUEUE_COUNT
+} tess_queue;
+
+typedef struct tess_arena {
+    tess_context *context;
+    int32_t references;
+    tess_stream *streams[TESS_QUEUE_COUNT];
+    bool busy[TESS_QUEUE_COUNT]; /* has work that the compute stream has not waited for */
+    tess_event *handoff;
+    uint64_t tickets;
+
+    tess_arena_size size;
+    tess_lane *lanes;
+    size_t lane_capacity;
+    tess_slot upload; /* device memory, used on the gather stream only */
+    tess_slot bounce; /* pinned memory, used on the offload stream only */
+
+    tess_collective *batch; /* room to assemble any unit's collectives */
+    size_t batch_capacity;
+} tess_arena;
+
+tess_status tess_arena_create(tess_context *context, tess_arena **out);
+void tess_arena_release(tess_arena **arena);
+
+/* Grows the pools to arena->size. No unit may hold one of their slots. */
+tess_status tess_arena_allocate(tess_arena *arena);
+
+/* Puts the later work of `stream` behind the present work of `leader`. */
+tess_status tess_arena_follow(tess_arena *arena, tess_stream *stream, tess_stream *leader);
+
+/* Moves on from *stream to one of the arena's. */
+tess_status tess_arena_switch(tess_arena *arena, tess_stream **stream, tess_queue queue);
+
+/* Puts the compute stream behind every reduction. */
+tess_status tess_arena_join(tess_arena *arena);
+
+/* Gives the slot at least `bytes`, or nothing if that is negative. On failure it is unchanged. */
+tess_status tess_slot_reserve(tess_context *context, tess_slot *slot, tess_memory memory,
+                              int64_t bytes);
+void tess_slot_clear(tess_context *context, tess_slot *slot);
+
+#endif

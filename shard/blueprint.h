@@ -1,0 +1,188 @@
+/* The arithmetic of a unit: its policy, how its parameters are cut, and the buffers that follow.
+ * It needs no context, so real roots and tess_fsdp_estimate share it.
+ *
+ * Both storages are lists of segments. A segment is a run of elements, padded and cut evenly over
+ * the shard group: one for each parameter, or in flat storage one for all trainable parameters and
+ * one for all frozen ones. Trainable segments come first, so they lie at the same offsets among the
+ * weights and among the gradients. There they are followed by one use flag for each trainable
+ * parameter, which is reduced like a gradient. */
+#ifndef TESS_SHARD_BLUEPRINT_H
+#define TESS_SHARD_BLUEPRINT_H
+
+#include "dtensor/core/strided.h"
+#include "dtensor/core/util.h"
+
+#include <tessera/fsdp.h>
+
+/* Item `index` of a caller's array of size-led structs, which may be older or newer than ours. */
+#define TESS_SIZED_ITEM(items, index)                                                              \
+    ((const void *)((const char *)(items) + (size_t)(index) * (items)->struct_size))
+
+/* A unit's options with the defaults filled in, but for those whose 0 is resolved later. */
+typedef struct tess_policy {
+    tess_strategy strategy;
+    tess_storage storage;
+    tess_dtype param_dtype, reduce_dtype, buffer_dtype, output_dtype;
+    tess_memory memory; /* of the shards */
+    int32_t reshard_after_forward;
+} tess_policy;
+
+typedef struct tess_segment {
+    int64_t length;         /* of each rank's piece */
+    int64_t shard_offset;   /* of this rank's piece in the shard */
+    int64_t whole_offset;   /* in a whole buffer, as the program sees it */
+    int64_t scratch_offset; /* if `packed`: of the ranks' pieces, behind the whole buffer */
+    bool packed;            /* the pieces interleave in the parameter, so they travel in a copy */
+} tess_segment;
+
+/* How one parameter is cut. As [outer, rows, inner] its pieces are chunks of the rows. */
+typedef struct tess_cut {
+    tess_param_outline outline;
+    int64_t numel, outer, rows, inner;
+    int64_t whole_offset;
+    int32_t segment; /* -1: not sharded */
+    int32_t flag;    /* its number among the trainable parameters */
+} tess_cut;
+
+/* The lengths of one kind of a unit's buffers: weights or gradients. */
+typedef struct tess_extent {
+    int64_t shard, whole, scratch;
+} tess_extent;
+
+typedef struct tess_blueprint {
+    tess_policy policy;
+    int32_t shards, replicas; /* the sizes of its two groups */
+    int32_t level, lane;      /* its depth of nesting, and its position in its block */
+    bool outermost;           /* all other blocks nest in its block */
+    bool tied;                /* another block uses its parameters */
+    bool hooked;              /* it has an all-reduce hook */
+
+    tess_cut *cuts;
+    int32_t cut_count, trainable_count;
+    tess_segment *segments;
+    int32_t segment_count, trainable_segments;
+    tess_segment flags;
+    tess_extent weights, grads;
+} tess_blueprint;
+
+/* Imports and checks a root's options. */
+tess_status tess_fsdp_opts_import(const tess_fsdp_opts *theirs, tess_fsdp_opts *ours);
+
+/* Sets the policy and the group sizes. `replicate_ranks` is 0 without a replicate axis. */
+tess_status tess_blueprint_configure(tess_blueprint *plan, const tess_fsdp_opts *root,
+                                     const tess_unit_opts *unit, int32_t shard_ranks,
+                                     int32_t replicate_ranks);
+tess_status tess_blueprint_check_reshard(const tess_blueprint *plan, int32_t reshard);
+
+/* Makes room for `capacity` parameters, adds one, and after the last lays out the segments. */
+tess_status tess_blueprint_reserve(tess_blueprint *plan, int32_t capacity);
+tess_status tess_blueprint_add(tess_blueprint *plan, const tess_param_outline *outline);
+void tess_blueprint_lay_out(tess_blueprint *plan);
+void tess_blueprint_clear(tess_blueprint *plan);
+
+/* One rank's piece of a parameter. */
+typedef struct tess_share {
+    tess_span span; /* rows if the segment is packed, else elements of the parameter */
+    int64_t numel;
+    int64_t shard_offset;
+} tess_share;
+tess_share tess_blueprint_share(const tess_blueprint *plan, const tess_cut *cut, int32_t rank);
+
+/* The copy of a piece that is not empty out of the whole parameter, and the way back. */
+tess_strided tess_blueprint_walk(const tess_blueprint *plan, const tess_cut *cut, int32_t rank);
+tess_strided tess_walk_reversed(const tess_strided *walk);
+
+static inline bool tess_cut_is_packed(const tess_blueprint *plan, const tess_cut *cut) {
+    return cut->segment >= 0 && plan->segments[cut->segment].packed;
+}
+
+/* Where the ranks' pieces of a segment lie side by side in a whole buffer. */
+static inline int64_t tess_segment_wire(const tess_segment *segment, const tess_extent *extent) {
+    return segment->packed ? extent->whole + segment->scratch_offset : segment->whole_offset;
+}
+
+static inline bool tess_blueprint_hybrid(const tess_blueprint *plan) {
+    return plan->policy.strategy == TESS_HYBRID_SHARD || plan->policy.strategy == TESS_HYBRID_ZERO2;
+}
+
+static inline bool tess_blueprint_offloaded(const tess_blueprint *plan) {
+    return plan->policy.memory != TESS_MEMORY_DEVICE;
+}
+
+/* Gathering needs no transfer, at most a cast. */
+static inline bool tess_blueprint_local(const tess_blueprint *plan) {
+    return plan->shards == 1 && !tess_blueprint_offloaded(plan);
+}
+
+/* The program computes on the master weights themselves. */
+static inline bool tess_blueprint_aliased(const tess_blueprint *plan) {
+    return plan->segment_count == 0 ||
+           (tess_blueprint_local(plan) && plan->policy.param_dtype == TESS_F32);
+}
+
+/* The program writes gradients into the gradient shard itself. */
+static inline bool tess_blueprint_direct(const tess_blueprint *plan) {
+    return tess_blueprint_local(plan) && plan->policy.reduce_dtype == TESS_F32 && !plan->hooked;
+}
+
+/* The scattered sum passes through a device buffer of the reduce dtype on its way to the shard. */
+static inline bool tess_blueprint_staged(const tess_blueprint *plan) {
+    return tess_blueprint_offloaded(plan) || plan->hooked ||
+           (plan->replicas > 1 && plan->policy.reduce_dtype != TESS_F32);
+}
+
+/* Count all of a root's units, then apply the result to each, to set `outermost`. */
+typedef struct tess_nesting {
+    int32_t top_blocks, nested_units;
+} tess_nesting;
+
+static inline void tess_nesting_count(tess_nesting *nesting, const tess_blueprint *plan) {
+    nesting->top_blocks += plan->level == 0 && plan->lane == 0;
+    nesting->nested_units += plan->level > 0;
+}
+
+static inline void tess_nesting_apply(const tess_nesting *nesting, tess_blueprint *plan) {
+    plan->outermost = plan->level == 0 && nesting->top_blocks == 1 && nesting->nested_units > 0;
+}
+
+/* An optimizer state takes whole cache lines. */
+static inline int64_t tess_state_bytes(int64_t numel, tess_dtype dtype) {
+    return tess_round_up(numel * (int64_t)tess_dtype_bytes(dtype), 64);
+}
+
+/* Over how many ranks the parameters are spread between forward and backward: 1 if they are kept,
+ * and 0 if only the master shards are. */
+int32_t tess_blueprint_spread(const tess_blueprint *plan);
+
+/* What a unit needs of an arena. A size is -1 if it never needs that buffer. */
+typedef struct tess_demand {
+    int64_t gather_bytes, gradient_bytes;
+    int64_t spread_bytes;                /* its part of a smaller group's copy */
+    int64_t upload_bytes, bounce_bytes;  /* for conversions on the way from and to the host */
+    bool keeps_gathered, keeps_gradient; /* it holds the buffer too long to borrow it */
+} tess_demand;
+tess_demand tess_blueprint_demand(const tess_blueprint *plan);
+
+/* Units of one level and lane borrow from one pool of each kind. */
+typedef struct tess_pool_size {
+    int64_t bytes;
+    int32_t slots;
+} tess_pool_size;
+
+typedef struct tess_lane_size {
+    int32_t level, lane;
+    tess_pool_size gather, gradient;
+} tess_lane_size;
+
+typedef struct tess_arena_size {
+    tess_lane_size *lanes;
+    size_t capacity;
+    int32_t lane_count;
+    int64_t upload_bytes, bounce_bytes;
+} tess_arena_size;
+
+/* Makes room for a unit, and gives the number of its lane. */
+tess_status tess_arena_size_add(tess_arena_size *size, const tess_blueprint *plan,
+                                int32_t prefetch_depth, int32_t *lane);
+
+#endif

@@ -1,0 +1,138 @@
+/* A root's memory and traffic, from blueprints alone. */
+#include "shard/blueprint.h"
+
+#include <stdlib.h>
+
+typedef struct sketch {
+    tess_blueprint plan;
+    int32_t leader;  /* the first unit of its block */
+    int32_t members; /* of a leader's block */
+} sketch;
+
+static tess_status relate(sketch *units, int32_t index, const tess_unit_outline *outline) {
+    sketch *unit = &units[index];
+    if (outline->parent < 0 || outline->parent > index || outline->block < 0 ||
+        outline->block > index)
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "its parent or block is not an earlier outline");
+    unit->leader = outline->block ? units[outline->block - 1].leader : index;
+    if (outline->parent) unit->plan.level = units[outline->parent - 1].plan.level + 1;
+    unit->plan.level = units[unit->leader].plan.level;
+    unit->plan.lane = units[unit->leader].members++;
+    unit->plan.tied = outline->tied != 0;
+    return TESS_OK;
+}
+
+static tess_status draw(sketch *units, int32_t index, const void *given,
+                        const tess_fsdp_opts *root) {
+    tess_blueprint *plan = &units[index].plan;
+    tess_unit_outline outline;
+    tess_unit_opts opts;
+    TESS_TRY(TESS_IMPORT(tess_unit_outline, &outline, given));
+    TESS_TRY(TESS_IMPORT(tess_unit_opts, &opts, outline.opts));
+    const int64_t shard_ranks = outline.shard_ranks ? outline.shard_ranks : 1;
+    const int64_t replicate_ranks = outline.replicate_ranks ? outline.replicate_ranks : 1;
+    if (shard_ranks < 0 || replicate_ranks < 0 || shard_ranks * replicate_ranks > INT32_MAX)
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "it has %d x %d ranks", outline.replicate_ranks,
+                         outline.shard_ranks);
+    if (outline.param_count < 0 || (outline.param_count > 0 && !outline.params))
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "params does not hold %d outlines",
+                         outline.param_count);
+
+    TESS_TRY(tess_blueprint_configure(plan, root, &opts, (int32_t)shard_ranks,
+                                      (int32_t)replicate_ranks));
+    TESS_TRY(relate(units, index, &outline));
+    TESS_TRY(tess_blueprint_reserve(plan, outline.param_count));
+    for (int32_t i = 0; i < outline.param_count; i++)
+        TESS_TRY(tess_error_wrap(tess_blueprint_add(plan, &outline.params[i]), "parameter %d", i));
+    tess_blueprint_lay_out(plan);
+    return TESS_OK;
+}
+
+/* Counts the first rank's shards. In flat storage another's may hold a little more state. */
+static void add_memory(const tess_blueprint *plan, tess_fsdp_costs *costs) {
+    const int64_t f32 = sizeof(float);
+    int64_t state = 0;
+    for (const tess_cut *cut = plan->cuts; cut < plan->cuts + plan->cut_count; cut++) {
+        const tess_dtype dtype = plan->policy.buffer_dtype ? plan->policy.buffer_dtype : TESS_F32;
+        if (cut->outline.kind == TESS_PARAM_BUFFER)
+            costs->weight_bytes += cut->numel * (int64_t)tess_dtype_bytes(dtype);
+        if (cut->outline.kind == TESS_PARAM_TRAINABLE)
+            state += 2 * tess_state_bytes(tess_blueprint_share(plan, cut, 0).numel, TESS_F32) +
+                     tess_state_bytes(1, TESS_I64);
+    }
+    costs->weight_bytes += plan->weights.shard * f32;
+    costs->gradient_bytes += plan->grads.shard * f32;
+    costs->optimizer_bytes += state;
+    if (tess_blueprint_offloaded(plan))
+        costs->host_bytes += (plan->weights.shard + plan->grads.shard) * f32 + state;
+
+    const tess_demand demand = tess_blueprint_demand(plan);
+    if (demand.keeps_gathered) costs->arena_bytes += tess_max(demand.gather_bytes, 0);
+    *(demand.keeps_gradient ? &costs->arena_bytes : &costs->unsynced_bytes) +=
+        tess_max(demand.gradient_bytes, 0);
+    costs->arena_bytes += tess_max(demand.spread_bytes, 0);
+}
+
+static void add_traffic(const tess_blueprint *plan, tess_fsdp_costs *costs) {
+    const int64_t param_bytes = (int64_t)tess_dtype_bytes(plan->policy.param_dtype);
+    const int64_t reduce_bytes = (int64_t)tess_dtype_bytes(plan->policy.reduce_dtype);
+    int64_t weights = 0, grads = plan->flags.length;
+    for (int32_t i = 0; i < plan->segment_count; i++) {
+        weights += plan->segments[i].length;
+        if (i < plan->trainable_segments) grads += plan->segments[i].length;
+    }
+    /* A unit with a tied parameter is taken to have one other user. */
+    const int32_t spread = tess_blueprint_spread(plan), uses = plan->tied ? 2 : 1;
+    const int64_t gather = weights * (plan->shards - 1) * param_bytes;
+    if (spread > 1)
+        costs->all_gather_bytes +=
+            uses * (gather + plan->weights.whole / spread * (spread - 1) * param_bytes);
+    else
+        costs->all_gather_bytes += spread == 1 ? gather : 2 * uses * gather;
+    costs->reduce_scatter_bytes += grads * (plan->shards - 1) * reduce_bytes;
+    costs->all_reduce_bytes +=
+        2 * (plan->grads.shard * reduce_bytes) * (plan->replicas - 1) / plan->replicas;
+}
+
+static tess_status add_up(sketch *units, int32_t count, int32_t prefetch_depth,
+                          tess_fsdp_costs *costs) {
+    tess_nesting nesting = {0};
+    for (int32_t i = 0; i < count; i++) tess_nesting_count(&nesting, &units[i].plan);
+
+    tess_arena_size arena = {0};
+    tess_status status = TESS_OK;
+    for (int32_t i = 0, lane = 0; i < count && status == TESS_OK; i++) {
+        tess_nesting_apply(&nesting, &units[i].plan);
+        add_memory(&units[i].plan, costs);
+        add_traffic(&units[i].plan, costs);
+        status = tess_arena_size_add(&arena, &units[i].plan, prefetch_depth, &lane);
+    }
+    for (int32_t i = 0; i < arena.lane_count; i++)
+        costs->arena_bytes += arena.lanes[i].gather.bytes * arena.lanes[i].gather.slots +
+                              arena.lanes[i].gradient.bytes * arena.lanes[i].gradient.slots;
+    costs->arena_bytes += arena.upload_bytes + arena.bounce_bytes;
+    costs->host_bytes += arena.bounce_bytes;
+    free(arena.lanes);
+    return status;
+}
+
+tess_status tess_fsdp_estimate(const tess_unit_outline *units, int32_t count,
+                               const tess_fsdp_opts *opts, tess_fsdp_costs *costs) {
+    TESS_REQUIRE(costs);
+    if (count < 0 || (count > 0 && !units))
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "%s: units does not hold %d outlines", __func__, count);
+    tess_fsdp_opts root;
+    tess_fsdp_costs ours = TESS_FSDP_COSTS;
+    sketch *sketches = NULL;
+    TESS_TRY(tess_fsdp_opts_import(opts, &root));
+    TESS_TRY(TESS_NEW(sketches, count));
+    tess_status status = TESS_OK;
+    for (int32_t i = 0; i < count && status == TESS_OK; i++)
+        status =
+            tess_error_wrap(draw(sketches, i, TESS_SIZED_ITEM(units, i), &root), "outline %d", i);
+    if (status == TESS_OK) status = add_up(sketches, count, root.prefetch_depth, &ours);
+    if (status == TESS_OK) tess_opts_export(costs, &ours, sizeof ours);
+    for (int32_t i = 0; i < count; i++) tess_blueprint_clear(&sketches[i].plan);
+    free(sketches);
+    return status;
+}

@@ -1,0 +1,209 @@
+/* From master shards to whole parameters, and back to nothing. */
+#include "shard/internal.h"
+
+static tess_status return_slot(tess_unit *unit) {
+    tess_weights *weights = &unit->weights;
+    tess_slot *slot = weights->slot;
+    /* Note [An unused prefetch]
+     * A gather that nobody waited for may still be reading the master shard and writing the slot.
+     * The compute stream waits for it here, before it changes the one or hands on the other. */
+    TESS_TRY(tess_weights_await(unit));
+    weights->residence = TESS_SHARDED;
+    weights->requested = false;
+    weights->slot = NULL;
+    if (!slot) return TESS_OK;
+    slot->holder = NULL;
+    return tess_stream_poison(tess_unit_compute(unit), slot->data, (size_t)slot->bytes);
+}
+
+tess_status tess_weights_drop(tess_unit *unit) {
+    unit->weights.spread_valid = false;
+    return return_slot(unit);
+}
+
+tess_status tess_weights_spread(tess_unit *unit) {
+    tess_weights *weights = &unit->weights;
+    const int64_t bytes = tess_blueprint_demand(&unit->plan).spread_bytes;
+    if (bytes >= 0 && !weights->spread_valid) {
+        if (!weights->spread.reserved) TESS_TRY(tess_unit_grow(unit, &weights->spread, bytes));
+        const void *part =
+            tess_element(weights->slot->data, TESS_U8, bytes * tess_rank_in(weights->spread_group));
+        TESS_TRY(tess_op_copy(tess_unit_compute(unit), weights->spread.data, part, (size_t)bytes));
+        weights->spread_valid = true;
+    }
+    return return_slot(unit);
+}
+
+/* A free slot, or with `evict` the one most lately filled with parameters that nobody is using. */
+static tess_slot *find_slot(const tess_pool *pool, bool evict) {
+    tess_slot *victim = NULL;
+    for (tess_slot *slot = pool->slots; slot && slot < pool->slots + pool->count; slot++) {
+        if (!slot->holder) return slot;
+        const tess_weights *held = &slot->holder->weights;
+        if (evict && held->users == 0 && !held->requested &&
+            (!victim || slot->ticket > victim->ticket))
+            victim = slot;
+    }
+    return victim;
+}
+
+/* Leaves weights.slot NULL if a prefetch has to wait for a later turn. */
+static tess_status borrow_slot(tess_unit *unit, bool prefetch) {
+    tess_weights *weights = &unit->weights;
+    tess_arena *arena = unit->root->arena;
+    const tess_demand demand = tess_blueprint_demand(&unit->plan);
+    tess_slot *slot = NULL;
+    if (!weights->own.reserved && !demand.keeps_gathered && !weights->keep_after_backward) {
+        slot = find_slot(&arena->lanes[unit->lane].gather, !prefetch);
+        if (!slot && prefetch) return TESS_OK;
+        if (slot && slot->holder) TESS_TRY(return_slot(slot->holder));
+    }
+    if (!slot) {
+        slot = &weights->own;
+        if (!slot->reserved) TESS_TRY(tess_unit_grow(unit, slot, demand.gather_bytes));
+    }
+    slot->holder = unit;
+    slot->ticket = ++arena->tickets;
+    weights->slot = slot;
+    return TESS_OK;
+}
+
+/* Puts this rank's pieces into their places in the slot, in the parameter dtype. */
+static tess_status place_pieces(const tess_unit *unit, tess_stream *stream) {
+    const tess_blueprint *plan = &unit->plan;
+    const tess_dtype dtype = plan->policy.param_dtype;
+    const float *shard = unit->weights.shard;
+    if (tess_blueprint_offloaded(plan) && dtype != TESS_F32) {
+        void *upload = unit->root->arena->upload.data;
+        TESS_TRY(tess_op_copy(stream, upload, shard, (size_t)plan->weights.shard * sizeof *shard));
+        shard = upload;
+    }
+    /* With one rank the shard has the layout of the whole buffer. */
+    const tess_segment everything = {.length = plan->weights.shard};
+    const tess_segment *segments = plan->shards == 1 ? &everything : plan->segments;
+    for (int32_t i = 0; i < (plan->shards == 1 ? 1 : plan->segment_count); i++) {
+        const int64_t length = segments[i].length;
+        const void *piece = tess_element(shard, TESS_F32, segments[i].shard_offset);
+        void *place = tess_element(unit->weights.slot->data, dtype,
+                                   tess_segment_wire(&segments[i], &plan->weights) +
+                                       length * tess_rank_in(unit->shard_group));
+        TESS_TRY(dtype == TESS_F32
+                     ? tess_op_copy(stream, place, piece, (size_t)length * sizeof *shard)
+                     : tess_op_cast(stream, place, dtype, piece, TESS_F32, length, 1.0));
+    }
+    return TESS_OK;
+}
+
+static tess_status gather_from_shards(const tess_unit *unit, tess_stream *stream) {
+    const tess_blueprint *plan = &unit->plan;
+    const tess_dtype dtype = plan->policy.param_dtype;
+    void *whole = unit->weights.slot->data;
+    /* With nothing to convert or upload, the collective reads the master shard itself. */
+    const bool in_place = dtype != TESS_F32 || tess_blueprint_offloaded(plan);
+    if (in_place) TESS_TRY(place_pieces(unit, stream));
+    if (plan->shards == 1) return TESS_OK;
+
+    tess_collective *batch = unit->root->arena->batch;
+    for (int32_t i = 0; i < plan->segment_count; i++) {
+        const tess_segment *segment = &plan->segments[i];
+        void *wire = tess_element(whole, dtype, tess_segment_wire(segment, &plan->weights));
+        const void *piece =
+            in_place ? tess_element(wire, dtype, segment->length * tess_rank_in(unit->shard_group))
+                     : tess_element(unit->weights.shard, dtype, segment->shard_offset);
+        batch[i] =
+            (tess_collective){TESS_ALL_GATHER, dtype, TESS_SUM, 0, piece, wire, segment->length};
+    }
+    TESS_TRY(tess_group_run(unit->shard_group, stream, batch, plan->segment_count));
+    return tess_unit_pack(unit, stream, whole, false);
+}
+
+tess_status tess_weights_gather(tess_unit *unit, bool prefetch) {
+    tess_weights *weights = &unit->weights;
+    const tess_blueprint *plan = &unit->plan;
+    const bool local = tess_blueprint_local(plan);
+    if (weights->residence != TESS_SHARDED || (prefetch && local)) return TESS_OK;
+    if (tess_blueprint_aliased(plan)) {
+        weights->residence = TESS_GATHERED;
+        return TESS_OK;
+    }
+    TESS_TRY(borrow_slot(unit, prefetch));
+    if (!weights->slot) return TESS_OK;
+
+    /* Note [A gather follows the compute stream]
+     * It starts behind all the compute work enqueued so far. That covers the slot's last reader
+     * and whatever wrote the master shard, and keeps a host that runs ahead from gathering early.
+     * All gathers share one stream, so each also starts after every lane's earlier ones. */
+    tess_stream *stream = tess_unit_compute(unit);
+    if (!local) TESS_TRY(tess_arena_switch(unit->root->arena, &stream, TESS_QUEUE_GATHER));
+    tess_stream_range_begin(stream, prefetch ? "prefetch" : "unshard", unit->name);
+    const tess_status status =
+        weights->spread_valid
+            ? tess_group_all_gather(weights->spread_group, stream, weights->spread.data,
+                                    weights->slot->data,
+                                    plan->weights.whole / tess_group_size(weights->spread_group),
+                                    plan->policy.param_dtype)
+            : gather_from_shards(unit, stream);
+    tess_stream_range_end(stream);
+    TESS_TRY(status);
+    weights->residence = local ? TESS_GATHERED : TESS_GATHERING;
+    return local ? TESS_OK : tess_event_record(weights->gathered, stream);
+}
+
+tess_status tess_weights_await(tess_unit *unit) {
+    if (unit->weights.residence != TESS_GATHERING) return TESS_OK;
+    unit->weights.residence = TESS_GATHERED;
+    return tess_stream_wait(tess_unit_compute(unit), unit->weights.gathered);
+}
+
+tess_status tess_param_value(tess_param *param, tess_view *out) {
+    TESS_REQUIRE(param);
+    TESS_REQUIRE(out);
+    const tess_param_info *info = &param->info;
+    if (param->cut->segment < 0)
+        return tess_param_present(param, TESS_VIEW_PARAM, info->shard_data, info->shard.dtype,
+                                  info->shard.memory, out);
+
+    tess_unit *unit = info->unit;
+    if (unit->weights.users == 0 && !unit->weights.requested)
+        return tess_error_wrap(tess_unit_refuse(unit, __func__, "open one, or unshard it"),
+                               "parameter '%s'", info->name);
+    TESS_TRY(tess_weights_await(unit));
+    const tess_dtype dtype = unit->plan.policy.param_dtype;
+    void *whole = unit->weights.slot ? unit->weights.slot->data : unit->weights.shard;
+    return tess_param_present(param, TESS_VIEW_PARAM,
+                              tess_element(whole, dtype, param->cut->whole_offset), dtype,
+                              TESS_MEMORY_DEVICE, out);
+}
+
+static tess_status cast_tensor(const tess_unit *unit, tess_dtype dtype, const tess_tensor *tensor,
+                               void *storage, tess_tensor *out) {
+    TESS_REQUIRE(tensor);
+    TESS_REQUIRE(out);
+    tess_tensor result = *tensor;
+    if (dtype && dtype != tensor->dtype && tess_dtype_is_float(tensor->dtype)) {
+        int64_t numel = 0;
+        TESS_TRY(tess_shape_check(&tensor->shape, "the tensor to cast", &numel));
+        if (tensor->memory != TESS_MEMORY_DEVICE || (numel > 0 && !storage))
+            return TESS_FAIL(TESS_ERR_ARGUMENT,
+                             "unit '%s': casting %s to %s needs device memory and storage",
+                             unit->name, tess_dtype_name(tensor->dtype), tess_dtype_name(dtype));
+        TESS_TRY(tess_op_cast(tess_unit_compute(unit), storage, dtype, tensor->data, tensor->dtype,
+                              numel, 1.0));
+        result.data = storage;
+        result.dtype = dtype;
+    }
+    *out = result;
+    return TESS_OK;
+}
+
+tess_status tess_unit_cast_input(tess_unit *unit, const tess_tensor *input, void *storage,
+                                 tess_tensor *out) {
+    TESS_REQUIRE(unit);
+    return cast_tensor(unit, unit->plan.policy.param_dtype, input, storage, out);
+}
+
+tess_status tess_unit_cast_output(tess_unit *unit, const tess_tensor *output, void *storage,
+                                  tess_tensor *out) {
+    TESS_REQUIRE(unit);
+    return cast_tensor(unit, unit->plan.policy.output_dtype, output, storage, out);
+}

@@ -1,0 +1,260 @@
+/* The insides of roots, units and parameters. */
+#ifndef TESS_SHARD_INTERNAL_H
+#define TESS_SHARD_INTERNAL_H
+
+#include "shard/arena.h"
+#include "shard/model.h"
+
+/* A stretch of a buffer, in elements. */
+typedef struct tess_run {
+    int64_t offset, numel;
+} tess_run;
+
+typedef struct tess_runs {
+    tess_run *items;
+    size_t count, capacity;
+} tess_runs;
+
+struct tess_param {
+    tess_param_info info;
+    size_t alias_capacity;
+    const tess_cut *cut;
+    int32_t index; /* in its root */
+    tess_piece *pieces;
+    tess_slot copy; /* of a buffer */
+
+    float *grad_data;
+    tess_sharded_tensor grad;
+    tess_piece *grad_pieces;
+    tess_runs partial; /* of the local tensor: gradients to sum over the binding's replica group */
+    bool used;         /* on this rank, since its gradient was last reduced */
+};
+
+/* What one spec of a unit declared. */
+typedef struct tess_name {
+    char *text;
+    tess_param *param;
+    bool tied, listed; /* listed: in the root's tree */
+} tess_name;
+
+typedef struct tess_units {
+    tess_unit **items;
+    size_t capacity;
+    int32_t count;
+} tess_units;
+
+typedef enum tess_bracket {
+    TESS_BRACKET_NONE,
+    TESS_BRACKET_FORWARD,
+    TESS_BRACKET_BACKWARD,
+    TESS_BRACKET_ENTERED,
+    TESS_BRACKET_RECOMPUTE /* a forward bracket inside the backward one */
+} tess_bracket;
+
+/* Units that are bracketed together. Most blocks have one. */
+typedef struct tess_block {
+    tess_units members;
+    tess_units needs; /* the members, then the owners of parameters that are tied to theirs */
+    tess_bracket bracket;
+    bool forwarded;         /* since the last step */
+    uint64_t prefetch_turn; /* equal to the root's while the block counts as gathered ahead */
+    tess_units lists[2];    /* explicit prefetch targets, by tess_pass */
+    bool listed[2];
+} tess_block;
+
+typedef enum tess_residence {
+    TESS_SHARDED,
+    TESS_GATHERING, /* the compute stream has yet to wait for `gathered` */
+    TESS_GATHERED
+} tess_residence;
+
+/* A unit's whole parameters. */
+typedef struct tess_weights {
+    float *shard;
+    tess_residence residence;
+    tess_slot *slot; /* NULL if sharded or aliased */
+    tess_slot own;
+    tess_event *gathered;
+    int32_t users;  /* open brackets that need them */
+    bool requested; /* by tess_unit_unshard */
+    bool keep_after_backward;
+
+    tess_group *spread_group; /* for a reshard_after_forward above 1 */
+    tess_slot spread;
+    bool spread_valid;
+} tess_weights;
+
+/* A unit's gradients on their way from the program to the shard. */
+typedef struct tess_grads {
+    float *shard;
+    double scale; /* the gradient is the shard times this, which the optimizer folds in */
+    bool valid;   /* the shard holds the sum of finished reductions */
+
+    void *whole;     /* what the program writes, if `open` */
+    tess_slot *slot; /* NULL if direct */
+    tess_slot own;
+    bool open;      /* `whole` holds gradients that have not been reduced */
+    bool continued; /* it is the shard, and started out with the sum of earlier passes */
+    int32_t users;  /* open backward brackets */
+    int32_t uses_done, uses_expected;
+
+    bool unreplicated; /* a scattered sum awaits its all-reduce, in the shard or in `stage` */
+    tess_slot stage;
+    tess_event *reduced;
+    bool reducing; /* `reduced` has been recorded since the last step */
+
+    tess_grad_sync sync;
+    double divisor;
+    tess_all_reduce_hook hook;
+    void *hook_user;
+    tess_stream *hook_stream;
+} tess_grads;
+
+struct tess_unit {
+    char *name;
+    tess_fsdp *root;
+    tess_mesh *mesh;
+    tess_unit *parent;
+    tess_block *block; /* the first member's own_block */
+    tess_block own_block;
+    tess_blueprint plan;
+    int32_t lane; /* in the arena */
+
+    tess_group *data_group, *shard_group, *replicate_group;
+    tess_param *params; /* one for each cut */
+    tess_name *names;
+    int32_t name_count;
+    tess_slot storage; /* both shards */
+
+    tess_weights weights;
+    tess_grads grads;
+};
+
+/* The blocks in the order of one kind of bracket, as the previous pass opened them. */
+typedef struct tess_order {
+    tess_block **blocks;
+    int32_t count, cursor, capacity;
+} tess_order;
+
+struct tess_fsdp {
+    int32_t references;
+    tess_context *context;
+    tess_mesh *mesh;
+    tess_arena *arena;
+    tess_fsdp_opts opts; /* its axis names are the mesh's strings */
+    const char *shard_axis;
+
+    tess_units units;
+    tess_param **params;
+    size_t param_capacity;
+    int32_t param_count;
+    void *names; /* a tsearch tree of tess_name */
+    tess_unit *first_hybrid;
+
+    bool prepared, summoned, in_backward, defer_join;
+    int32_t open_brackets;
+    tess_order orders[TESS_BRACKET_RECOMPUTE]; /* by bracket */
+    uint64_t prefetch_turn;
+    int32_t blocks_ahead;
+};
+
+static inline tess_stream *tess_unit_compute(const tess_unit *unit) {
+    return unit->root->context->compute;
+}
+
+static inline tess_status tess_mesh_agree(tess_mesh *mesh, tess_status status, uint64_t digest,
+                                          const char *what) {
+    return tess_control_agree(&tess_mesh_group(mesh)->control, status, digest, what);
+}
+
+static inline tess_status tess_zero_in(tess_stream *stream, tess_memory memory, void *data,
+                                       tess_dtype dtype, int64_t numel) {
+    const tess_fill_args zeros = {data, dtype, numel, 0.0};
+    return tess_kernels(stream, memory)->fill(stream, &zeros);
+}
+
+/* The unit's place in one of its groups, which is NULL where the strategy has no use for it. */
+static inline int32_t tess_rank_in(const tess_group *group) {
+    return group ? group->control.rank : 0;
+}
+
+/* Keeps the first failure among collective calls that must all be made. */
+static inline void tess_failure_keep_first(tess_failure *first, tess_status status) {
+    if (first->status == TESS_OK && status != TESS_OK) tess_failure_capture(first, status);
+}
+
+static inline tess_status tess_failure_result(const tess_failure *first) {
+    return first->status == TESS_OK ? TESS_OK : tess_failure_raise(first);
+}
+
+/* root.c */
+tess_fsdp *tess_fsdp_retain(tess_fsdp *fsdp);
+int tess_name_compare(const void *a, const void *b);
+tess_status tess_units_append(tess_units *units, tess_unit *unit);
+/* Fail, in the name of `call`, unless the root is prepared and not summoned; and unless it also has
+ * no open bracket. */
+tess_status tess_fsdp_check_ready(const tess_fsdp *fsdp, const char *call);
+tess_status tess_fsdp_check_idle(const tess_fsdp *fsdp, const char *call);
+/* Fails with a message that names the unit and its state. */
+tess_status tess_unit_refuse(const tess_unit *unit, const char *call, const char *need);
+/* Reserves a slot of the unit's own that the plan did not foresee. Collective over its mesh. */
+tess_status tess_unit_grow(tess_unit *unit, tess_slot *slot, int64_t bytes);
+
+/* unit.c */
+void tess_unit_destroy(tess_unit *unit);
+/* The group for a reshard_after_forward above 1. Collective over the shard group. */
+tess_status tess_unit_connect_spread(tess_unit *unit);
+
+/* param.c */
+/* Works out the parameter's views of the unit's storage and copies in its initial values. */
+tess_status tess_param_place(tess_param *param);
+void tess_param_clear(tess_param *param);
+/* The view of something cut like the master shard. `pieces` has room for as many as that has. */
+tess_sharded_tensor tess_param_view_like(const tess_param *param, void *data, tess_dtype dtype,
+                                         tess_piece *pieces);
+/* Fills `out` for the whole local tensor at `data`. */
+tess_status tess_param_present(tess_param *param, tess_view_kind kind, void *data, tess_dtype dtype,
+                               tess_memory memory, tess_view *out);
+/* tess_param_scatter from any memory and with a conversion. */
+tess_status tess_param_take(const tess_param *param, const tess_tensor *whole, void *shard,
+                            tess_dtype dtype);
+/* Appends the contiguous stretches of a box's buffer. */
+tess_status tess_runs_add_box(tess_runs *runs, const tess_box *box);
+/* In a whole buffer, packs gradients for their reduction, or else unpacks gathered weights. */
+tess_status tess_unit_pack(const tess_unit *unit, tess_stream *stream, void *buffer,
+                           bool gradients);
+
+/* gather.c */
+/* Starts gathering a sharded unit. A prefetch does so only if it disturbs nothing. */
+tess_status tess_weights_gather(tess_unit *unit, bool prefetch);
+tess_status tess_weights_await(tess_unit *unit);
+/* Gives up the whole parameters; tess_weights_spread keeps a smaller group's part of them. */
+tess_status tess_weights_drop(tess_unit *unit);
+tess_status tess_weights_spread(tess_unit *unit);
+
+/* prefetch.c */
+/* Notes that the block's bracket has opened. */
+void tess_prefetch_note(tess_fsdp *fsdp, tess_block *block, tess_bracket bracket);
+tess_status tess_prefetch_after(tess_fsdp *fsdp, tess_block *block, tess_bracket bracket);
+/* Ends the passes in progress. */
+void tess_prefetch_rewind(tess_fsdp *fsdp);
+
+/* gradient.c */
+tess_status tess_grads_open(tess_unit *unit);
+/* Completes the whole gradients on the compute stream, so that they can be reduced. */
+tess_status tess_grads_seal(tess_unit *unit);
+tess_status tess_grads_return_slot(tess_unit *unit, tess_stream *last_reader);
+tess_status tess_grads_drop(tess_unit *unit);
+/* Changes grads.scale, and with it the shard, on the compute stream. */
+tess_status tess_grads_rescale(tess_unit *unit, double scale);
+static inline bool tess_grads_held_back(const tess_unit *unit) {
+    return unit->grads.open || unit->grads.unreplicated;
+}
+
+/* reduce.c */
+/* The grads.scale of a new reduction. */
+double tess_grads_scale(const tess_unit *unit);
+/* Reduces as far as the unit's setting says. */
+tess_status tess_grads_reduce(tess_unit *unit);
+
+#endif

@@ -1,0 +1,44 @@
+/* The insides of an optimizer. */
+#ifndef TESS_SHARD_OPTIM_H
+#define TESS_SHARD_OPTIM_H
+
+#include "shard/internal.h"
+
+/* The order of AdamW's slots. */
+enum { TESS_ADAM_AVERAGE, TESS_ADAM_SQUARES, TESS_ADAM_STEP };
+
+/* The numbers of a step, of which there is one copy on the device and one in pinned memory. */
+typedef struct tess_step_numbers {
+    double total;
+    float norm, scale;
+    float host_norm, host_scale; /* of this rank's offloaded gradients alone */
+} tess_step_numbers;
+
+/* What the step needs of an entry beside its slots. */
+typedef struct tess_optim_extra {
+    tess_runs counted; /* the stretches of the gradient shard that this rank adds to the norm */
+    tess_piece *pieces;
+    void **states;
+} tess_optim_extra;
+
+struct tess_optim {
+    tess_context *context;
+    tess_optim_opts opts;
+    tess_fsdp **roots;
+    int32_t root_count;
+    tess_optim_group *groups; /* they own their state specs, and keep no selection */
+    int32_t group_count;
+    tess_optim_entry *entries;
+    tess_optim_extra *extras;
+    int32_t entry_count;
+    int32_t **entry_of; /* by root and parameter: 1 + the entry, or 0 */
+
+    void *state[TESS_MEMORY_PINNED + 1]; /* by memory */
+    tess_step_numbers *on_device, *on_host;
+    tess_event *measured;
+    bool stepped;
+    tess_norm_item *norm_items;
+    tess_adamw_item *adam_items;
+};
+
+#endif

@@ -1,0 +1,160 @@
+/* An optimizer step: one pass over the gradients for their norm, and one for the update. The
+ * divisor, the clipping and the decision to skip reach the update as one number in device memory,
+ * so the host waits for nothing. */
+#include "shard/optim.h"
+
+#include <math.h>
+
+static tess_status check_root(const tess_fsdp *fsdp) {
+    static const char call[] = "tess_optim_step";
+    TESS_TRY(tess_fsdp_check_idle(fsdp, call));
+    if (fsdp->in_backward)
+        return TESS_FAIL(TESS_ERR_STATE, "%s: call tess_fsdp_end_backward first", call);
+    for (int32_t i = 0; i < fsdp->units.count; i++)
+        if (tess_grads_held_back(fsdp->units.items[i]))
+            return tess_unit_refuse(fsdp->units.items[i], call,
+                                    "its gradients are held back: end a backward pass with "
+                                    "TESS_SYNC_ALL first");
+    return TESS_OK;
+}
+
+/* Whether the entry has a gradient, and has it on that side. */
+static bool takes_part(const tess_optim_entry *entry, bool on_host) {
+    const tess_unit *unit = entry->param->info.unit;
+    return unit->grads.valid && tess_blueprint_offloaded(&unit->plan) == on_host;
+}
+
+/* Gives all gradient shards one scale. They have it already unless their divisors differ. */
+static tess_status unify_scales(const tess_optim *optim, double *scale) {
+    *scale = 0;
+    for (int32_t i = 0; i < optim->entry_count; i++) {
+        tess_unit *unit = optim->entries[i].param->info.unit;
+        if (unit->grads.valid && *scale == 0) *scale = unit->grads.scale;
+        TESS_TRY(tess_grads_rescale(unit, *scale));
+    }
+    if (*scale == 0) *scale = 1;
+    return TESS_OK;
+}
+
+static int64_t list_norm_items(const tess_optim *optim, bool on_host) {
+    int64_t count = 0;
+    for (int32_t i = 0; i < optim->entry_count; i++) {
+        const tess_runs *runs = &optim->extras[i].counted;
+        for (size_t j = 0; j < runs->count && takes_part(&optim->entries[i], on_host); j++)
+            optim->norm_items[count++] = (tess_norm_item){
+                optim->entries[i].param->grad_data + runs->items[j].offset, runs->items[j].numel};
+    }
+    return count;
+}
+
+/* The norm of norms is the norm, so the offloaded gradients enter the device's sum as theirs. */
+static tess_status measure_on_host(const tess_optim *optim, int64_t count) {
+    tess_stream *stream = optim->context->compute;
+    const tess_kernel_ops *kernels = tess_kernels(stream, TESS_MEMORY_PINNED);
+    tess_step_numbers *host = optim->on_host;
+    const double p = optim->opts.norm_p;
+    TESS_TRY(kernels->norm(stream, &(tess_norm_args){optim->norm_items, count, p, &host->total}));
+    TESS_TRY(kernels->clip(
+        stream, &(tess_clip_args){&host->total, p, 0, &host->host_norm, &host->host_scale}));
+    return tess_op_copy(stream, &optim->on_device->host_norm, &host->host_norm, sizeof(float));
+}
+
+/* Leaves the norm, and the factor for the shards as they are, on both sides. */
+static tess_status measure(const tess_optim *optim, double scale) {
+    tess_stream *stream = optim->context->compute;
+    const tess_kernel_ops *kernels = tess_kernels(stream, TESS_MEMORY_DEVICE);
+    tess_step_numbers *device = optim->on_device;
+    const double p = optim->opts.norm_p;
+
+    const int64_t host_count = list_norm_items(optim, true);
+    if (host_count > 0) TESS_TRY(measure_on_host(optim, host_count));
+    int64_t count = list_norm_items(optim, false);
+    if (host_count > 0) optim->norm_items[count++] = (tess_norm_item){&device->host_norm, 1};
+    TESS_TRY(kernels->norm(stream, &(tess_norm_args){optim->norm_items, count, p, &device->total}));
+    if (scale != 1)
+        TESS_TRY(tess_op_cast(stream, &device->total, TESS_F64, &device->total, TESS_F64, 1,
+                              isinf(p) ? scale : pow(scale, p)));
+    TESS_TRY(tess_group_all_reduce(optim->opts.norm_group, stream, &device->total, &device->total,
+                                   1, TESS_F64, isinf(p) ? TESS_MAX : TESS_SUM));
+    TESS_TRY(kernels->clip(stream, &(tess_clip_args){&device->total, p, optim->opts.max_norm,
+                                                     &device->norm, &device->scale}));
+    if (scale != 1)
+        TESS_TRY(
+            tess_op_cast(stream, &device->scale, TESS_F32, &device->scale, TESS_F32, 1, scale));
+    TESS_TRY(tess_op_copy(stream, &optim->on_host->norm, &device->norm, 2 * sizeof(float)));
+    return tess_event_record(optim->measured, stream);
+}
+
+static tess_status update(const tess_optim *optim, bool on_host) {
+    tess_stream *stream = optim->context->compute;
+    const float *scale = &(on_host ? optim->on_host : optim->on_device)->scale;
+    int64_t count = 0;
+    for (int32_t i = 0; i < optim->entry_count; i++) {
+        if (!takes_part(&optim->entries[i], on_host)) continue;
+        const tess_param *param = optim->entries[i].param;
+        const tess_param_info *info = &param->info;
+        const tess_optim_group *group = &optim->groups[optim->entries[i].group];
+        const float *used =
+            info->unit->grads.shard + info->unit->plan.flags.shard_offset + param->cut->flag;
+        void *const *states = optim->extras[i].states;
+        if (group->rule) {
+            const tess_update request = {
+                param, info->shard_numel, info->shard_data,  param->grad_data, states, scale,
+                used,  group->lr,         info->shard.memory};
+            TESS_TRY(tess_error_wrap(group->rule(group->user, stream, &request),
+                                     "the update rule of '%s'", info->name));
+            continue;
+        }
+        optim->adam_items[count++] = (tess_adamw_item){.param = info->shard_data,
+                                                       .exp_avg = states[TESS_ADAM_AVERAGE],
+                                                       .exp_avg_sq = states[TESS_ADAM_SQUARES],
+                                                       .grad = param->grad_data,
+                                                       .numel = info->shard_numel,
+                                                       .step = states[TESS_ADAM_STEP],
+                                                       .used = used,
+                                                       .lr = group->lr,
+                                                       .beta1 = group->beta1,
+                                                       .beta2 = group->beta2,
+                                                       .eps = group->eps,
+                                                       .weight_decay = group->weight_decay};
+    }
+    if (count == 0) return TESS_OK;
+    return tess_kernels(stream, on_host ? TESS_MEMORY_PINNED : TESS_MEMORY_DEVICE)
+        ->adamw(stream, &(tess_adamw_args){optim->adam_items, count, scale});
+}
+
+static tess_status clip_and_update(const tess_optim *optim) {
+    double scale = 1;
+    TESS_TRY(unify_scales(optim, &scale));
+    TESS_TRY(measure(optim, scale));
+    TESS_TRY(update(optim, false));
+    return update(optim, true);
+}
+
+tess_status tess_optim_step(tess_optim *optim) {
+    TESS_REQUIRE(optim);
+    for (int32_t i = 0; i < optim->root_count; i++) TESS_TRY(check_root(optim->roots[i]));
+    for (int32_t i = 0; i < optim->root_count; i++) TESS_TRY(tess_fsdp_reshard(optim->roots[i]));
+
+    tess_stream_range_begin(optim->context->compute, "optimizer", NULL);
+    const tess_status status = clip_and_update(optim);
+    tess_stream_range_end(optim->context->compute);
+    TESS_TRY(status);
+    optim->stepped = true;
+
+    for (int32_t i = 0; i < optim->root_count; i++) {
+        const tess_units *units = &optim->roots[i]->units;
+        TESS_TRY(tess_fsdp_zero_grad(optim->roots[i]));
+        for (int32_t j = 0; j < units->count; j++) units->items[j]->own_block.forwarded = false;
+    }
+    return TESS_OK;
+}
+
+tess_status tess_optim_result(tess_optim *optim, double *grad_norm, bool *skipped) {
+    TESS_REQUIRE(optim);
+    if (!optim->stepped) return TESS_FAIL(TESS_ERR_STATE, "%s: there has been no step", __func__);
+    TESS_TRY(tess_event_sync(optim->measured));
+    if (grad_norm) *grad_norm = optim->on_host->norm;
+    if (skipped) *skipped = isnan(optim->on_host->scale);
+    return TESS_OK;
+}
