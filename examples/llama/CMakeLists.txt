@@ -9,3 +9,16 @@ else()
   add_library(llama_cuda_kernels OBJECT no_cuda.c)
   target_link_libraries(llama_cuda_kernels PRIVATE llama_headers)
 endif()
+
+add_library(llama_cpu_kernels STATIC cpu/select.c)
+tess_add_isa_variants(llama_cpu_kernels cpu/attention.c cpu/rows.c)
+target_compile_options(llama_cpu_kernels PRIVATE -ffp-contract=fast)
+target_link_libraries(llama_cpu_kernels PUBLIC llama_headers PRIVATE OpenMP::OpenMP_C m)
+
+add_library(llama_trainer STATIC
+  activations.c checkpoints.c config.c data.c estimate.c model.c options.c parallel.c
+  params.c plan.c report.c sample.c setup.c train.c weights.c)
+target_link_libraries(llama_trainer PUBLIC llama_cpu_kernels tessera::jansson m)
+
+add_executable(tessera-llama main.c)
+target_link_libraries(tessera-llama PRIVATE llama_trainer llama_cuda_kernels Tessera::tessera)

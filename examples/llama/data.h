@@ -1,0 +1,34 @@
+/* Token files: raw little-endian uint32 ids, llm.c's .bin, NumPy's .npy, or text as bytes.
+ *
+ * Sample i is tokens [i * seq, (i + 1) * seq]: its inputs and, one further on, its targets. Sample
+ * numbers wrap around at the last whole sample. */
+#ifndef LLAMA_DATA_H
+#define LLAMA_DATA_H
+
+#include <stdio.h>
+#include <tessera/base.h>
+
+typedef struct llama_data {
+    const char *path;
+    const char *format; /* for people */
+    FILE *file;
+    char *text; /* if not NULL, the tokens are these bytes instead of the file's */
+    int64_t offset, tokens, seq, vocab;
+    int32_t width; /* bytes in a token */
+    bool is_signed, big_endian;
+} llama_data;
+
+/* Opens the file at `path`, which it borrows. Close `data` after a failure too. */
+tess_status llama_data_open(llama_data *data, const char *path, int64_t seq, int64_t vocab);
+
+void llama_data_close(llama_data *data);
+
+/* Looks for tokens outside the vocabulary in one of `shares` equal parts of the file's first 2^28,
+ * so that a wrong file fails before training and a huge one does not delay it. */
+tess_status llama_data_check(const llama_data *data, int64_t share, int64_t shares);
+
+/* Fills [count, seq] inputs and targets from sample `first` on, checking each token. */
+tess_status llama_data_read(const llama_data *data, int64_t first, int64_t count, int32_t *inputs,
+                            int32_t *targets);
+
+#endif

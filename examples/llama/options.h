@@ -1,0 +1,33 @@
+/* The command line of tessera-llama. */
+#ifndef LLAMA_OPTIONS_H
+#define LLAMA_OPTIONS_H
+
+#include <stdio.h>
+#include <tessera/base.h>
+
+enum { LLAMA_F32, LLAMA_BF16 };
+enum { LLAMA_CPU, LLAMA_CUDA };
+enum { LLAMA_PER_PARAM, LLAMA_FLAT };
+enum { LLAMA_FULL_SHARD, LLAMA_SHARD_GRAD_OP, LLAMA_NO_SHARD };
+
+/* One field for each flag; options.c describes them. Strings point into argv. */
+typedef struct llama_options {
+    const char *model, *data, *val_data, *save, *resume, *prompt;
+    int64_t replicate, dp, tp, prefetch;
+    int64_t steps, batch, seq, accumulate, warmup, decay_steps, seed;
+    int64_t val_every, val_batches, save_every, keep, sample;
+    double lr, min_lr, weight_decay, clip, temperature;
+    int dtype, device, storage, strategy; /* of the enums above */
+    bool sequence_parallel, recompute, offload, json, plan, help, version;
+} llama_options;
+
+/* Fills all of `options`, also on failure, when the message says what is wrong with the usage. */
+tess_status llama_options_parse(llama_options *options, int argc, char **argv);
+
+void llama_options_help(FILE *out);
+
+static inline tess_dtype llama_compute_dtype(const llama_options *options) {
+    return options->dtype == LLAMA_BF16 ? TESS_BF16 : TESS_F32;
+}
+
+#endif

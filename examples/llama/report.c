@@ -1,0 +1,192 @@
+#include "report.h"
+
+#include <math.h>
+#include <stdarg.h>
+#include <sys/resource.h>
+#include <time.h>
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+llama_meter llama_meter_start(const llama_trainer *t) {
+    return (llama_meter){.first_step = t->step, .run_started = now(), .stats = TESS_STATS};
+}
+
+void llama_meter_begin_step(llama_meter *meter, const llama_trainer *t) {
+    meter->step_started = now();
+    meter->traffic = llama_parallel_traffic(&t->parallel);
+    tess_context_stats(t->context, &meter->stats);
+}
+
+tess_status llama_meter_end_step(llama_meter *meter, const llama_trainer *t, llama_record *record) {
+    tess_stats stats = TESS_STATS;
+    struct rusage usage = {0};
+    tess_context_stats(t->context, &stats);
+    getrusage(RUSAGE_SELF, &usage);
+    enum { STOPPING, EXPOSED, RSS, DEVICE, HOST, ALLOCATIONS };
+    double most[] = {[STOPPING] = record->stopping,
+                     [EXPOSED] = stats.exposed_seconds - meter->stats.exposed_seconds,
+                     [RSS] = 1024.0 * (double)usage.ru_maxrss,
+                     [DEVICE] = (double)stats.device_peak_bytes,
+                     [HOST] = (double)stats.host_peak_bytes,
+                     [ALLOCATIONS] = (double)(stats.allocations - meter->stats.allocations)};
+    TRY(tess_group_host_all_reduce(t->everyone, most, COUNT(most), TESS_MAX));
+    record->stopping = most[STOPPING] > 0;
+    record->exposed_seconds = most[EXPOSED];
+    record->peak_rss_bytes = (int64_t)most[RSS];
+    record->device_peak_bytes = (int64_t)most[DEVICE];
+    record->host_peak_bytes = (int64_t)most[HOST];
+    record->allocations = (int64_t)most[ALLOCATIONS];
+
+    const llama_traffic total = llama_parallel_traffic(&t->parallel), before = meter->traffic;
+    record->traffic = (llama_traffic){total.replicate - before.replicate, total.dp - before.dp,
+                                      total.tp - before.tp};
+    const double ended = now();
+    record->seconds = ended - meter->step_started;
+    record->seconds_left = (ended - meter->run_started) / (double)(t->step - meter->first_step) *
+                           (double)(t->options->steps - t->step);
+    return TESS_OK;
+}
+
+static bool prints(const llama_trainer *t) {
+    return tess_context_rank(t->context) == 0;
+}
+
+__attribute__((format(printf, 3, 0))) static void print_line(FILE *out, const char *prefix,
+                                                             const char *format, va_list args) {
+    char line[2 * PATH_MAX];
+    vsnprintf(line, sizeof line, format, args);
+    fprintf(out, "%s%s\n", prefix, line);
+    fflush(out);
+}
+
+void llama_note(const llama_trainer *t, const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    if (prints(t)) print_line(t->options->json ? stderr : stdout, "", format, args);
+    va_end(args);
+}
+
+void llama_warn(const llama_trainer *t, const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    if (prints(t)) print_line(stderr, "tessera-llama: warning: ", format, args);
+    va_end(args);
+}
+
+llama_text llama_format_bytes(int64_t bytes) {
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB"};
+    double value = (double)bytes;
+    int unit = 0;
+    for (; value >= 999.5 && unit < COUNT(units) - 1; unit++) value /= 1024;
+    llama_text out;
+    snprintf(out.text, sizeof out.text, "%.3g %s", value, units[unit]);
+    return out;
+}
+
+llama_text llama_format_params(const llama_params *params, bool tied) {
+    double count = 0;
+    for (int64_t i = 0; i < params->count - tied; i++) {
+        count += (double)tess_shape_numel(&params->list[i].shape);
+    }
+    llama_text out;
+    snprintf(out.text, sizeof out.text, "%.2f %s parameters", count / (count < 1e9 ? 1e6 : 1e9),
+             count < 1e9 ? "M" : "B");
+    return out;
+}
+
+static llama_text format_duration(double seconds) {
+    const long long whole = llround(seconds);
+    llama_text out;
+    snprintf(out.text, sizeof out.text, "%lld:%02lld:%02lld", whole / 3600, whole / 60 % 60,
+             whole % 60);
+    return out;
+}
+
+void llama_report_start(const llama_trainer *t) {
+    const llama_options *o = t->options;
+    if (o->json) return;
+    llama_note(t, "%s in %s on replicate %lld x dp %lld x tp %lld; %s",
+               llama_format_params(&t->parallel.params, t->config.tied).text,
+               tess_dtype_name(t->parallel.sizes.dtype), (long long)o->replicate, (long long)o->dp,
+               (long long)o->tp, tess_context_describe(t->context));
+    if (o->data) {
+        llama_note(t, "%s: %lld tokens (%s), %lld x %lld a step", o->data,
+                   (long long)t->data.tokens, t->data.format, (long long)o->batch,
+                   (long long)o->seq);
+    }
+    if (o->steps > 0 && t->step >= o->steps) {
+        llama_note(t, "nothing to train: --steps is %lld", (long long)o->steps);
+    }
+}
+
+/* With all its digits. JSON has no NaN or infinity, so those are null. */
+static void print_result(const char *key, double value) {
+    printf(isfinite(value) ? ", \"%s\": %.17g" : ", \"%s\": null", key, value);
+}
+
+static void print_count(const char *key, int64_t value) {
+    printf(", \"%s\": %lld", key, (long long)value);
+}
+
+static void print_json(const llama_record *r, double tokens_per_second) {
+    printf("{\"step\": %lld", (long long)r->step);
+    print_result("loss", r->loss);
+    print_result("grad_norm", r->grad_norm);
+    printf(", \"seconds\": %.6f", r->seconds);
+    print_count("peak_rss_mb", r->peak_rss_bytes >> 20);
+    if (r->validated) print_result("val_loss", r->val_loss);
+    printf(
+        ", \"skipped\": %s, \"lr\": %.9g, \"tokens_per_second\": %.1f, \"exposed_seconds\": %.6f",
+        r->skipped ? "true" : "false", r->lr, tokens_per_second, r->exposed_seconds);
+    print_count("device_bytes", r->device_peak_bytes);
+    print_count("host_bytes", r->host_peak_bytes);
+    print_count("allocations", r->allocations);
+    print_count("replicate_bytes", r->traffic.replicate);
+    print_count("dp_bytes", r->traffic.dp);
+    print_count("tp_bytes", r->traffic.tp);
+    puts("}");
+}
+
+static void print_text(const llama_options *o, const llama_record *r, double tokens_per_second) {
+    const int64_t memory = o->device == LLAMA_CUDA ? r->device_peak_bytes : r->peak_rss_bytes;
+    printf(
+        "step %*lld/%lld  loss %.4f  norm %.3f  lr %.2e  %.0f tokens/s  comm %2.0f%%  memory %s  "
+        "%s left",
+        snprintf(NULL, 0, "%lld", (long long)o->steps), (long long)r->step, (long long)o->steps,
+        r->loss, r->grad_norm, r->lr, tokens_per_second, 100 * r->exposed_seconds / r->seconds,
+        llama_format_bytes(memory).text, format_duration(r->seconds_left).text);
+    if (r->validated) printf("  validation loss %.4f", r->val_loss);
+    putchar('\n');
+}
+
+void llama_report_step(const llama_trainer *t, const llama_record *record) {
+    if (!prints(t)) return;
+    const llama_options *o = t->options;
+    const double tokens_per_second = (double)(o->batch * o->seq) / record->seconds;
+    if (o->json) {
+        print_json(record, tokens_per_second);
+    } else {
+        print_text(o, record, tokens_per_second);
+    }
+    fflush(stdout);
+    if (record->skipped) {
+        llama_warn(t, "skipped step %lld: the gradient norm is not finite",
+                   (long long)record->step);
+    }
+}
+
+void llama_report_validation(const llama_trainer *t, const llama_record *record) {
+    if (!prints(t)) return;
+    if (t->options->json) {
+        printf("{\"step\": %lld", (long long)record->step);
+        print_result("val_loss", record->val_loss);
+        puts("}");
+    } else {
+        printf("step %lld  validation loss %.4f\n", (long long)record->step, record->val_loss);
+    }
+    fflush(stdout);
+}

@@ -1,0 +1,59 @@
+/* What the trainer measures and prints. Only rank 0 prints. */
+#ifndef LLAMA_REPORT_H
+#define LLAMA_REPORT_H
+
+#include "trainer.h"
+
+/* One step's results. */
+typedef struct llama_record {
+    int64_t step;
+    double loss, grad_norm, lr, val_loss;
+    bool skipped, validated;
+    /* llama_meter_end_step fills in the rest, and makes `stopping` true everywhere if it is
+     * anywhere. Memory and exposed time are the largest of any rank. */
+    bool stopping;
+    double seconds, exposed_seconds, seconds_left;
+    int64_t peak_rss_bytes, device_peak_bytes, host_peak_bytes;
+    int64_t allocations;
+    llama_traffic traffic; /* this rank's */
+} llama_record;
+
+typedef struct llama_meter {
+    int64_t first_step;
+    double run_started, step_started;
+    tess_stats stats; /* at the start of the step, as is `traffic` */
+    llama_traffic traffic;
+} llama_meter;
+
+llama_meter llama_meter_start(const llama_trainer *trainer);
+
+void llama_meter_begin_step(llama_meter *meter, const llama_trainer *trainer);
+
+/* Collective. */
+tess_status llama_meter_end_step(llama_meter *meter, const llama_trainer *trainer,
+                                 llama_record *record);
+
+/* A line for people: on standard output, or with --json on standard error. */
+void llama_note(const llama_trainer *trainer, const char *format, ...) TESS_PRINTF(2);
+
+/* A line on standard error. */
+void llama_warn(const llama_trainer *trainer, const char *format, ...) TESS_PRINTF(2);
+
+void llama_report_start(const llama_trainer *trainer);
+
+void llama_report_step(const llama_trainer *trainer, const llama_record *record);
+
+/* For a run that has no step to train. */
+void llama_report_validation(const llama_trainer *trainer, const llama_record *record);
+
+typedef struct llama_text {
+    char text[32];
+} llama_text;
+
+/* Such as "1.25 GiB". */
+llama_text llama_format_bytes(int64_t bytes);
+
+/* Such as "8.03 B parameters". */
+llama_text llama_format_params(const llama_params *params, bool tied);
+
+#endif

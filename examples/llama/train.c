@@ -1,0 +1,129 @@
+/* The training loop. */
+#include "report.h"
+#include "trainer.h"
+
+#include <math.h>
+#include <signal.h>
+#include <stdatomic.h>
+
+static atomic_int stop_requested;
+
+static void request_stop(int signal_number) {
+    (void)signal_number;
+    stop_requested = 1;
+}
+
+void llama_catch_stop_signals(void) {
+    const struct sigaction action = {.sa_handler = request_stop, .sa_flags = SA_RESTART};
+    sigaction(SIGTERM, &action, NULL);
+    sigaction(SIGUSR1, &action, NULL);
+}
+
+/* A function of the step alone, so that a run that is cut short and resumed has the same rates. */
+static double learning_rate(const llama_options *o, int64_t step) {
+    if (step <= o->warmup) return o->lr * (double)step / (double)o->warmup;
+    if (o->decay_steps == 0) return o->lr;
+    const double progress =
+        fmin(1, (double)(step - o->warmup) / (double)(o->decay_steps - o->warmup));
+    return o->min_lr + (o->lr - o->min_lr) * (1 + cos(M_PI * progress)) / 2;
+}
+
+/* Which samples of a batch are this rank's. */
+static llama_range my_samples(const llama_trainer *t) {
+    const tess_group *group = t->parallel.data_group;
+    return even_share(t->options->batch, tess_group_size(group), tess_group_rank(group));
+}
+
+static tess_status read_batch(llama_trainer *t, const llama_data *data, int64_t first_sample) {
+    const llama_range mine = my_samples(t);
+    return tess_group_agree(t->everyone,
+                            llama_data_read(data, first_sample + mine.first, mine.count,
+                                            t->model.inputs, t->model.targets));
+}
+
+/* Enqueues the batch that was read, in micro-batches. Its loss is the mean over all its tokens. */
+static tess_status run_batch(llama_trainer *t, bool learning) {
+    const llama_parallel *p = &t->parallel;
+    const int64_t samples = my_samples(t).count, passes = t->options->accumulate;
+    const tess_tensor targets = llama_model_targets(&t->model, samples);
+    TRY(llama_model_upload(&t->model));
+    TRY(tess_tp_loss_begin(p->loss, &targets, 1));
+    for (int64_t pass = 0; pass < passes; pass++) {
+        const llama_range micro_batch = even_share(samples, passes, pass);
+        if (learning) {
+            /* Gradients add up in their shards, and cross to the replicas only once. */
+            const bool last = pass == passes - 1;
+            TRY(tess_fsdp_set_grad_sync(p->fsdp, NULL, last ? TESS_SYNC_ALL : TESS_SYNC_SHARDS));
+            TRY(tess_fsdp_set_last_backward(p->fsdp, last));
+            TRY(llama_model_learn(&t->model, micro_batch));
+        } else {
+            TRY(llama_model_evaluate(&t->model, micro_batch));
+        }
+    }
+    return tess_tp_loss_end(p->loss);
+}
+
+static tess_status train_step(llama_trainer *t, llama_record *record) {
+    const llama_options *o = t->options;
+    const int64_t first_sample = ceil_div(t->position, o->seq);
+    TRY(read_batch(t, &t->data, first_sample));
+    t->position = (first_sample + o->batch) * o->seq;
+    record->step = ++t->step;
+    record->lr = learning_rate(o, t->step);
+
+    t->unagreed = true;
+    TRY(run_batch(t, true));
+    TRY(tess_optim_set_lr(t->optim, TESS_ALL_GROUPS, record->lr));
+    TRY(tess_optim_step(t->optim));
+    /* The whole step is enqueued; only here does the host wait for the device. */
+    TRY(tess_tp_loss_read(t->parallel.loss, &record->loss, NULL));
+    TRY(tess_optim_result(t->optim, &record->grad_norm, &record->skipped));
+    t->unagreed = false;
+    return TESS_OK;
+}
+
+static tess_status validate(llama_trainer *t, llama_record *record) {
+    const llama_options *o = t->options;
+    for (int64_t batch = 0; batch < o->val_batches; batch++) {
+        double loss = 0;
+        TRY(read_batch(t, &t->val_data, batch * o->batch));
+        t->unagreed = true;
+        TRY(run_batch(t, false));
+        TRY(tess_tp_loss_read(t->parallel.loss, &loss, NULL));
+        t->unagreed = false;
+        record->val_loss += loss / (double)o->val_batches;
+    }
+    record->validated = true;
+    return TESS_OK;
+}
+
+static bool validation_due(const llama_options *o, int64_t step) {
+    return o->val_data && (step == o->steps || (o->val_every && step % o->val_every == 0));
+}
+
+tess_status llama_train(llama_trainer *t) {
+    const llama_options *o = t->options;
+    llama_meter meter = llama_meter_start(t);
+    if (t->step >= o->steps && o->val_data) {
+        llama_record record = {.step = t->step};
+        TRY(validate(t, &record));
+        llama_report_validation(t, &record);
+    }
+    while (t->step < o->steps) {
+        llama_record record = {0};
+        llama_meter_begin_step(&meter, t);
+        TRY(train_step(t, &record));
+        record.stopping = stop_requested;
+        TRY(llama_meter_end_step(&meter, t, &record));
+        if (validation_due(o, t->step)) TRY(validate(t, &record));
+        llama_report_step(t, &record);
+        if (t->step == o->steps) break;
+        if (record.stopping) {
+            llama_note(t, "stopping after step %lld on a signal", (long long)t->step);
+            return llama_checkpoints_finish(t);
+        }
+        TRY(llama_checkpoints_tick(t));
+    }
+    TRY(llama_checkpoints_finish(t));
+    return o->sample ? llama_sample(t) : TESS_OK;
+}

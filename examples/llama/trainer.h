@@ -1,0 +1,74 @@
+/* One rank's training job. All these calls are collective. */
+#ifndef LLAMA_TRAINER_H
+#define LLAMA_TRAINER_H
+
+#include "data.h"
+#include "model.h"
+
+#include <limits.h>
+#include <tessera/checkpoint.h>
+#include <tessera/optim.h>
+
+typedef struct llama_trainer {
+    const llama_options *options;
+    tess_context *context;
+    tess_group *everyone;
+    llama_config config;
+    llama_data data, val_data;
+    llama_parallel parallel;
+    llama_model model;
+    tess_optim *optim;
+    int64_t step;     /* steps done */
+    int64_t position; /* tokens of `data` used; counted so that --batch and --seq may change */
+
+    tess_found_checkpoint *resumed; /* NULL on a fresh start */
+    tess_state_dict *state;
+    tess_saver *saver;
+    int64_t saving_step; /* of the save in flight; -1 if there is none */
+    int64_t saved_step;  /* the latest step that is, or is about to be, in --save; or -1 */
+
+    /* Set while a failure may be this rank's alone. At other times all ranks fail together. */
+    bool unagreed;
+} llama_trainer;
+
+/* setup.c: builds everything, and gives the weights their values. Release after a failure too. */
+tess_status llama_trainer_create(llama_trainer *trainer, tess_context *context,
+                                 const llama_options *options);
+void llama_trainer_release(llama_trainer *trainer);
+
+/* weights.c: loads the weights in --model, or draws random ones if it has none. */
+tess_status llama_weights_init(llama_trainer *trainer);
+
+/* checkpoints.c */
+
+/* Checks that --save can be written, and sets `resumed` as --resume says. */
+tess_status llama_checkpoints_find(llama_trainer *trainer);
+
+/* Reads the config of `resumed`. Local. */
+tess_status llama_checkpoints_config(const llama_trainer *trainer, llama_config *config);
+
+/* Makes `state` and, if there is a checkpoint to resume, loads it. */
+tess_status llama_checkpoints_open(llama_trainer *trainer);
+
+/* Between steps: reports a background save that has ended, and starts one if it is due. */
+tess_status llama_checkpoints_tick(llama_trainer *trainer);
+
+/* Returns when the present step is durable, if there is a --save. */
+tess_status llama_checkpoints_finish(llama_trainer *trainer);
+
+/* train.c */
+
+/* Makes SIGTERM and SIGUSR1 end llama_train after the next step, instead of the process. Local. */
+void llama_catch_stop_signals(void);
+
+/* Trains until --steps or a signal, saves, and prints the sample if one is asked for. */
+tess_status llama_train(llama_trainer *trainer);
+
+/* sample.c */
+
+/* Whether --sample and --prompt suit the model. Local. */
+tess_status llama_sample_check(const llama_options *options, const llama_config *config);
+
+tess_status llama_sample(llama_trainer *trainer);
+
+#endif
