@@ -49,7 +49,7 @@ static tess_status add_head(llama_parallel *p, bool tied, tess_param_spec *specs
     TRY(tess_tp_loss_create(p->tp, specs[HEAD_OUTPUT].param, TESS_IGNORE_INDEX, &opts, &p->loss));
     if (tied) {
         specs[HEAD_OUTPUT].param = NULL;
-        specs[HEAD_OUTPUT].tied_to = tess_unit_param(tess_fsdp_unit(p->fsdp, 0), EMBEDDING_TABLE);
+        specs[HEAD_OUTPUT].tied_to = LLAMA_EMBEDDING_NAME;
     }
     return tess_fsdp_add_unit(p->fsdp, "head", specs, HEAD_PARAMS, NULL, NULL);
 }

@@ -13,3 +13,42 @@ target_link_libraries(test_llama_kernels PRIVATE llama_cuda_kernels)
 if(standin_ranks)
   target_link_libraries(test_llama_kernels_standin PRIVATE llama_cuda_kernels_standin)
 endif()
+
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+if(standin_ranks)
+  add_executable(tessera-llama-standin ${PROJECT_SOURCE_DIR}/examples/llama/main.c)
+  target_link_libraries(tessera-llama-standin
+                        PRIVATE llama_trainer llama_cuda_kernels_standin tessera_standin)
+endif()
+
+add_library(llama_launch STATIC launch.c)
+target_compile_definitions(llama_launch PRIVATE MPIEXEC="${MPIEXEC_EXECUTABLE}"
+                                                MPIEXEC_NUMPROC_FLAG="${MPIEXEC_NUMPROC_FLAG}")
+target_link_libraries(llama_launch PUBLIC tess_test_settings tessera_offline tessera::jansson m)
+
+# Builds <name>.c, which launches the trainer, and registers its groups of tests. The `core` groups
+# go through every part of the trainer; the `matrix` groups add meshes, options and inputs.
+function(add_trainer_suite name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "core;matrix;standin")
+  add_executable(test_llama_${name} ${name}.c)
+  target_link_libraries(test_llama_${name} PRIVATE llama_launch)
+  add_dependencies(test_llama_${name} tessera-llama)
+  foreach(label core matrix)
+    foreach(group IN LISTS arg_${label})
+      tess_add_test(llama_${name}.${group} LABELS ${label}
+                    COMMAND test_llama_${name} $<TARGET_FILE:tessera-llama> cpu ${group})
+    endforeach()
+  endforeach()
+  if(TARGET tessera-llama-standin)
+    foreach(group IN LISTS arg_standin)
+      tess_add_test(llama_${name}.${group}.standin LABELS standin
+                    COMMAND test_llama_${name} $<TARGET_FILE:tessera-llama-standin> cuda ${group})
+    endforeach()
+  endif()
+endfunction()
+
+add_trainer_suite(parity core meshes features matrix all_meshes all_features
+                  standin meshes features)
+add_trainer_suite(resume core round_trip matrix rules standin round_trip)
+add_trainer_suite(inputs core data refusals matrix models)
+add_trainer_suite(output core plan sample matrix reports all_plans standin plan)

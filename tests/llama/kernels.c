@@ -10,21 +10,23 @@
 static const llama_kernels *kernels;
 static tess_dtype dtype;
 static int variant;
+static size_t shift; /* buffers start this many elements past a 64-byte boundary */
 
 static void for_each_variant(void (*check)(void)) {
     const bool cuda = test_device() == TESS_DEVICE_CUDA;
     for (variant = 0; variant <= (cuda ? 0 : (int)tess_cpu_best_isa()); variant++) {
         kernels = cuda ? llama_cuda_kernels() : llama_cpu_kernels((tess_cpu_isa)variant);
         ALL_TRUE(kernels != NULL);
-        dtype = TESS_F32;
-        check();
-        dtype = TESS_BF16;
-        check();
+        for (int form = 0; form < 4; form++) {
+            dtype = form % 2 ? TESS_BF16 : TESS_F32;
+            shift = form / 2;
+            check();
+        }
     }
 }
 
-/* A device buffer, and the values that it started with. It is aligned only to its element, and has
- * an element before and after it that no kernel may change. */
+/* A device buffer, and the values that it started with. It has an element before and after it that
+ * no kernel may change. */
 typedef struct buffer {
     void *device;
     double *values;
@@ -43,13 +45,14 @@ static buffer make(tess_dtype type, int64_t numel, double spread) {
     static unsigned short seed[3] = {1, 2, 3};
     const size_t element = tess_dtype_bytes(type);
     double *values = doubles(numel + 2);
-    void *stored = test_host((numel + 2) * element);
+    const size_t lead = 64 + (shift - 1) * element, bytes = lead + (numel + 2) * element;
+    char *stored = (char *)test_host(bytes) + lead;
     for (int64_t i = 1; i <= numel; i++) values[i] = spread * (2 * erand48(seed) - 1);
     values[0] = values[numel + 1] = GUARD;
     ALL_OK(tess_host_cast(stored, type, values, TESS_F64, numel + 2));
     ALL_OK(tess_host_cast(values, TESS_F64, stored, type, numel + 2));
-    char *device = test_to_device(stored, (numel + 2) * element);
-    return (buffer){device + element, values + 1, type, numel};
+    char *device = test_to_device(stored - lead, bytes);
+    return (buffer){device + lead + element, values + 1, type, numel};
 }
 
 static double *fetch(buffer b) {
@@ -182,8 +185,9 @@ static void check_swiglu(void) {
 
 /* samples, seq, heads, KV heads, head size */
 static const llama_attention_shape attention_shapes[] = {
-    {0, 5, 2, 1, 8},   {2, 5, 0, 0, 8},   {2, 5, 0, 1, 8},   {1, 1, 1, 1, 2},   {3, 7, 6, 2, 12},
-    {2, 33, 3, 3, 10}, {1, 64, 2, 1, 64}, {2, 131, 2, 1, 6}, {1, 300, 1, 1, 4}, {1, 37, 1, 1, 130}};
+    {0, 5, 2, 1, 8},    {2, 5, 0, 0, 8},   {2, 5, 0, 1, 8},   {1, 1, 1, 1, 2},
+    {3, 7, 6, 2, 12},   {2, 33, 3, 3, 10}, {1, 64, 2, 1, 64}, {2, 131, 2, 1, 6},
+    {1, 301, 1, 1, 16}, {1, 37, 1, 1, 130}};
 #define EACH_ATTENTION_SHAPE(shape)                                                                \
     for (const llama_attention_shape *(shape) = attention_shapes; (shape) < attention_shapes + 10; \
          (shape)++)

@@ -1,0 +1,306 @@
+/* Model folders, token files and command lines: as people have them, and wrong. */
+#include "tests/llama/launch.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+#include <tessera/files.h>
+#include <unistd.h>
+
+#define QUICK "--steps 2 --batch 2 --seq 9 "
+#define TINY "--model tiny --data tiny/tokens.bin " QUICK
+
+static run train_tiny_on(const char *data) {
+    return train(TINY "--data %s", data);
+}
+
+enum { TOKENS = 40 };
+
+/* The first tokens of `tiny`, each `width` bytes wide, after a header. */
+static void write_tokens(const char *path, const void *header, size_t header_bytes, size_t width,
+                         bool big_endian) {
+    uint8_t data[1024 + 8 * TOKENS] = {0};
+    const char *source = read_file("tiny/tokens.bin", NULL);
+    memcpy(data, header, header_bytes);
+    for (size_t i = 0; i < TOKENS; i++) {
+        data[header_bytes + i * width + (big_endian ? width - 1 : 0)] = (uint8_t)source[4 * i];
+    }
+    write_file(path, data, header_bytes + TOKENS * width);
+}
+
+static void write_npy(const char *path, const char *type, const char *order, const char *shape) {
+    char header[129] = "\x93NUMPY\x01\x00\x76\x00";
+    snprintf(header + 10, 119, "%-117s\n",
+             text_of("{'descr': '%s', 'fortran_order': %s, 'shape': %s, }", type, order, shape));
+    write_tokens(path, header, 128, type[2] - '0', type[0] == '>');
+}
+
+static void write_llmc(const char *path, int32_t magic, int32_t count, size_t width) {
+    const int32_t header[256] = {magic, width == 2 ? 1 : 7, count};
+    write_tokens(path, header, sizeof header, width, false);
+}
+
+static void every_data_format_gives_the_same_steps(void **state) {
+    const run raw = train_tiny_on("tiny/tokens.bin");
+    write_llmc("gpt2.bin", 20240520, TOKENS, 2);
+    write_llmc("llama3.bin", 20240801, TOKENS, 4);
+    write_npy("u2.npy", "<u2", "False", "(40,)");
+    write_npy("i8.npy", "<i8", "False", "(4, 10)");
+    write_npy("u1.npy", "|u1", "True", "(40, 1)");
+    write_npy("big-endian.data", ">i4", "False", "(40,)");
+    write_tokens("bytes.txt", "", 0, 1, false);
+    static const char *const files[] = {"gpt2.bin", "llama3.bin",      "u2.npy",   "i8.npy",
+                                        "u1.npy",   "big-endian.data", "bytes.txt"};
+    for (size_t i = 0; i < sizeof files / sizeof *files; i++) {
+        const run r = train_tiny_on(files[i]);
+        expect_same_steps(&r, &raw, 1, 2, 0);
+    }
+}
+
+static void text_is_the_same_from_any_editor(void **state) {
+    static const char clean[] = "caf\xC3\xA9 au lait\nand two\nmore lines of it\n";
+    static const uint16_t wide[] = u"\uFEFFcaf\u00E9 au lait\r\nand two\r\nmore lines of it\r\n";
+    uint32_t ids[sizeof clean - 1];
+    for (size_t i = 0; i < sizeof clean - 1; i++) ids[i] = (uint8_t)clean[i];
+    write_file("ids.bin", ids, sizeof ids);
+    write_text("clean.txt", clean);
+    write_text("README", clean);
+    write_text("NOTEPAD.TXT", "\xEF\xBB\xBF"
+                              "caf\xC3\xA9 au lait\r\nand two\r\nmore lines of it\r\n");
+    write_file("wide.txt", wide, sizeof wide - 2);
+    const run raw = train_tiny_on("ids.bin");
+    static const char *const files[] = {"clean.txt", "README", "NOTEPAD.TXT", "wide.txt"};
+    for (size_t i = 0; i < sizeof files / sizeof *files; i++) {
+        const run r = train_tiny_on(files[i]);
+        expect_same_steps(&r, &raw, 1, 2, 0);
+    }
+}
+
+static void refuse_data(const char *path, const char *text) {
+    expect_refusal(1, 1, text, text_of(TINY "--data %s", path));
+}
+
+static void bad_data_is_refused(void **state) {
+    refuse_data("absent.bin", "absent.bin: No such file");
+    refuse_data("tiny", "not a regular file");
+    write_text("empty.txt", "");
+    refuse_data("empty.txt", "holds 0 tokens");
+    write_text("short.txt", "123456789");
+    refuse_data("short.txt", "holds 9 tokens, but one sample of --seq 9 needs 10");
+    write_tokens("odd.bin", "\0", 1, 4, false);
+    refuse_data("odd.bin", "not a whole number of uint32");
+    write_llmc("cut.bin", 20240520, TOKENS + 1, 2);
+    refuse_data("cut.bin", "counts 41 tokens, but it holds 40");
+    write_npy("real.npy", "<f4", "False", "(40,)");
+    refuse_data("real.npy", "'<f4'");
+    write_npy("columns.npy", "<u2", "True", "(4, 10)");
+    refuse_data("columns.npy", "Fortran order");
+    write_npy("huge.npy", "<u2", "False", "(4611686018427387904, 4)");
+    refuse_data("huge.npy", "no valid shape");
+    write_npy("negative.npy", "|i1", "False", "(40,)");
+    refuse_data("negative.npy", "token -");
+    write_tokens("plain.npy", "", 0, 4, false);
+    refuse_data("plain.npy", "no .npy header");
+    expect_refusal(1, 1, "--val-data: absent", TINY "--val-data absent");
+}
+
+static void a_token_outside_the_vocabulary_stops_every_rank(void **state) {
+    uint32_t ids[TOKENS] = {[TOKENS - 1] = 256};
+    write_file("ids.bin", ids, sizeof ids);
+    expect_refusal(4, 1, "token 256 at position 39 is outside the model's vocabulary of 256",
+                   TINY "--dp 2 --tp 2 --data ids.bin");
+}
+
+static void data_that_goes_bad_in_a_run_stops_every_rank(void **state) {
+    write_tokens("ids.bin", "", 0, 4, false);
+    run r = start(2, TINY "--dp 2 --data ids.bin --steps 1000000");
+    await_output(&r, "loss");
+    assert_int_equal(truncate("ids.bin", 3 * 9 * 4 + 4), 0);
+    r = finish(r);
+    assert_int_equal(r.exit_code, 1);
+    assert_string_equal(r.err, "tessera-llama: rank 1: ids.bin: the file has become shorter\n");
+}
+
+static void expect_same_model(const char *newer, const char *older) {
+    static int serial;
+    const char *folders[] = {text_of("newer-%d", serial), text_of("older-%d", serial)};
+    serial++;
+    derive_model(folders[0], "tiny", newer, true);
+    derive_model(folders[1], "tiny", older, true);
+    const run a = train(TINY "--model %s", folders[0]), b = train(TINY "--model %s", folders[1]);
+    expect_same_steps(&b, &a, 1, 2, 0);
+}
+
+#define LLAMA3_FIELDS                                                                              \
+    "\"factor\": 8.0, \"low_freq_factor\": 1, \"high_freq_factor\": 4, "                           \
+    "\"original_max_position_embeddings\": 64"
+
+static void older_config_spellings_mean_the_same(void **state) {
+    expect_same_model("{\"rope_parameters\": {\"rope_type\": \"default\", \"rope_theta\": 500.0}}",
+                      "{\"rope_parameters\": null, \"rope_scaling\": null, \"rope_theta\": 500}");
+    expect_same_model(
+        "{\"rope_parameters\": {\"rope_type\": \"llama3\", \"rope_theta\": 500, " LLAMA3_FIELDS
+        "}}",
+        "{\"rope_theta\": 500, \"rope_parameters\": null, "
+        "\"rope_scaling\": {\"rope_type\": \"llama3\", " LLAMA3_FIELDS "}}");
+    expect_same_model("{\"rope_parameters\": {\"rope_type\": \"linear\", \"factor\": 2}}",
+                      "{\"rope_scaling\": {\"type\": \"linear\", \"factor\": 2.0}}");
+
+    derive_model("first", "tiny", "{}", true);
+    write_text("first/config.json",
+               "\xEF\xBB\xBF{\"architectures\": [\"LLaMAForCausalLM\"], \"hidden_size\": 64.0,\r\n"
+               "\"intermediate_size\": 176, \"num_hidden_layers\": 2, \"vocab_size\": 256,\r\n"
+               "\"num_attention_heads\": 4, \"num_key_value_heads\": 2,\r\n"
+               "\"torch_dtype\": \"float16\", \"max_sequence_length\": 2048}\r\n");
+    const run first = train(TINY "--model first/"), latest = train(TINY);
+    expect_same_steps(&first, &latest, 1, 2, 0);
+}
+
+static void refuse_config(int ranks, const char *changes, const char *text) {
+    static int serial;
+    const char *folder = text_of("model-%d", serial++);
+    derive_model(folder, "tiny", changes, true);
+    expect_refusal(ranks, 1, text, text_of(TINY "--model %s --tp %d", folder, ranks));
+}
+
+static void bad_configs_are_refused(void **state) {
+    static const char *const cases[][2] = {
+        {"{\"model_type\": \"gpt2\"}", "\"model_type\" is \"gpt2\""},
+        {"{\"architectures\": [\"LlamaForSequenceClassification\"]}", "\"architectures\""},
+        {"{\"hidden_act\": \"gelu\"}", "\"hidden_act\" is \"gelu\""},
+        {"{\"mlp_bias\": true}", "\"mlp_bias\" is true"},
+        {"{\"attention_dropout\": 0.1}", "\"attention_dropout\" is 0.1"},
+        {"{\"quantization_config\": {\"bits\": 4}}", "\"quantization_config\""},
+        {"{\"rope_scaling\": {\"type\": \"yarn\", \"factor\": 2}}", "\"type\" is \"yarn\""},
+        {"{\"rope_scaling\": {\"rope_type\": \"llama3\", \"factor\": 2}}", "\"low_freq_factor\""},
+        {"{\"partial_rotary_factor\": 0.5}", "\"partial_rotary_factor\" is 0.5"},
+        {"{\"vocab_size\": null}", "\"vocab_size\" is missing"},
+        {"{\"hidden_size\": \"64\"}", "\"hidden_size\" is \"64\""},
+        {"{\"hidden_size\": 1e30}", "\"hidden_size\""},
+        {"{\"num_key_value_heads\": 3}", "\"num_key_value_heads\" is 3"},
+        {"{\"head_dim\": 15}", "\"head_dim\" is 15"},
+        {"{\"rms_norm_eps\": -1}", "\"rms_norm_eps\" is -1"},
+        {"{\"pad_token_id\": 256}", "\"pad_token_id\" is 256"},
+        {"{\"tie_word_embeddings\": \"yes\"}", "\"tie_word_embeddings\""},
+        {"{\"num_hidden_layers\": 1}", "model.layers.1.input_layernorm.weight"},
+        {"{\"intermediate_size\": 170}", "model.layers.0.mlp.down_proj.weight"}};
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        refuse_config(1, cases[i][0], cases[i][1]);
+    }
+}
+
+static void bad_folders_are_refused(void **state) {
+    expect_refusal(1, 1, "absent/config.json", TINY "--model absent");
+    derive_model("broken", "tiny", "{}", true);
+    write_text("broken/config.json", "{\n\"hidden_size\": 64,\n");
+    expect_refusal(1, 1, "broken/config.json: not JSON at line 3", TINY "--model broken");
+    derive_model("pickled", "tiny", "{}", false);
+    write_text("pickled/pytorch_model.bin", "PK");
+    expect_refusal(1, 1, "pytorch_model.bin", TINY "--model pickled");
+    derive_model("cut", "tiny", "{}", true);
+    write_file("cut/model.safetensors", read_file("tiny/model.safetensors", NULL), 9000);
+    expect_refusal(1, 1, "model.safetensors", TINY "--model cut");
+    derive_model("partial", "three-kv-heads", "{}", true);
+    assert_int_equal(unlink("partial/model-00002-of-00002.safetensors"), 0);
+    expect_refusal(1, 1, "model-00002-of-00002", QUICK "--model partial --data scant/tokens.bin");
+}
+
+static void every_rank_stops_on_one_message(void **state) {
+    refuse_config(2, "{\"attention_bias\": true}", "\"attention_bias\" is true");
+    refuse_config(2, "{\"num_hidden_layers\": 3}", "model.layers.2.input_layernorm.weight");
+    expect_refusal(3, 1, "--dp 2 x --tp 2 has 4 ranks, but the job has 3", TINY "--dp 2 --tp 2");
+    expect_refusal(2, 2, "unknown option '--epochs'", TINY "--dp 2 --epochs 3");
+}
+
+static void wrong_usage_exits_with_2(void **state) {
+    static const char *const cases[][2] = {
+        {"", "--model is required"},
+        {"--model tiny", "--data is required"},
+        {TINY "extra", "unknown option 'extra'"},
+        {TINY "--lr", "--lr needs a value"},
+        {TINY "--save --json", "--save needs a value"},
+        {TINY "--lr nan", "--lr takes a number"},
+        {TINY "--batch 0", "--batch takes a whole number from 1"},
+        {TINY "--steps 1e3", "--steps takes a whole number"},
+        {TINY "--dtype=fp16", "--dtype takes f32|bf16, not 'fp16'"},
+        {TINY "--recompute=no", "--recompute takes no value"},
+        {TINY "--resume auto", "--resume auto needs --save"},
+        {TINY "--save-every 2", "--save-every needs --save"},
+        {TINY "--warmup 5 --decay-steps 5", "must be above --warmup"},
+        {TINY "--accumulate 3", "--accumulate is above --batch"},
+        {TINY "--batch 100000 --seq 100000", "above 2^31 tokens"}};
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        expect_refusal(1, 2, cases[i][1], cases[i][0]);
+    }
+}
+
+/* Copies the weights of `base`, with the tensor `from` also, or instead, under the name `to`. */
+static void copy_weights(const char *path, const char *base, const char *from, const char *to,
+                         bool instead) {
+    static char data[1 << 17];
+    tess_reader *reader = NULL;
+    tess_writer *writer = NULL;
+    const tess_writer_opts opts = TESS_WRITER_OPTS(.format = TESS_FORMAT_SAFETENSORS);
+    assert_int_equal(tess_reader_create(base, NULL, &reader), TESS_OK);
+    assert_int_equal(tess_writer_create(path, &opts, &writer), TESS_OK);
+    const int64_t count = tess_reader_info(reader)->tensor_count;
+    for (int64_t i = 0; i < 2 * (count + 1); i++) {
+        const bool declaring = i <= count, renamed = i % (count + 1) == count;
+        const tess_stored_tensor *t =
+            renamed ? tess_reader_find(reader, from) : tess_reader_tensor(reader, i % (count + 1));
+        const char *name = renamed ? to : t->name;
+        const int64_t numel = tess_shape_numel(&t->shape);
+        if (i == count + 1) assert_int_equal(tess_writer_begin(writer), TESS_OK);
+        if (instead && strcmp(name, from) == 0) continue;
+        assert_int_equal(tess_reader_read_range(reader, t->name, t->dtype, 0, numel, data),
+                         TESS_OK);
+        assert_int_equal(
+            declaring ? tess_writer_add_tensor(writer, name, t->dtype, &(tess_layout){t->shape})
+                      : tess_writer_append(writer, name, data, numel),
+            TESS_OK);
+    }
+    assert_int_equal(tess_writer_publish(writer), TESS_OK);
+    tess_writer_release(&writer);
+    tess_reader_release(&reader);
+}
+
+static void tied_weights_and_old_buffers_may_be_stored_any_way(void **state) {
+    static const char *const extras[] = {"model/lm_head.weight", "model/lm_head.weight",
+                                         "model/model.layers.0.self_attn.rotary_emb.inv_freq"};
+    const run usual = train(QUICK "--model uneven --data uneven/tokens.bin");
+    for (int i = 0; i < 3; i++) {
+        derive_model(text_of("%d", i), "uneven", "{}", false);
+        copy_weights(text_of("%d/model.safetensors", i), "uneven",
+                     "model/model.embed_tokens.weight", extras[i], i == 0);
+        const run r = train(QUICK "--model %d --data uneven/tokens.bin", i);
+        expect_same_steps(&r, &usual, 1, 2, 0);
+    }
+}
+
+static void random_weights_depend_on_the_seed_and_not_the_mesh(void **state) {
+    derive_model("bare", "tiny", "{\"initializer_range\": 0.01}", false);
+    const run one = train(TINY "--model bare"), four = train(TINY "--model bare --dp 2 --tp 2");
+    expect_contains(one.err, "starting from random");
+    assert_true(fabs(figure(&one, 1, "loss") - log(256)) < 0.1);
+    expect_same_steps(&four, &one, 1, 2, 1e-5);
+    const run reseeded = train(TINY "--model bare --seed 1");
+    assert_true(figure(&reseeded, 1, "loss") != figure(&one, 1, "loss"));
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest data[] = {RUN_TEST(every_data_format_gives_the_same_steps),
+                                      RUN_TEST(text_is_the_same_from_any_editor),
+                                      RUN_TEST(bad_data_is_refused),
+                                      RUN_TEST(a_token_outside_the_vocabulary_stops_every_rank),
+                                      RUN_TEST(data_that_goes_bad_in_a_run_stops_every_rank)};
+    const struct CMUnitTest refusals[] = {
+        RUN_TEST(bad_configs_are_refused), RUN_TEST(bad_folders_are_refused),
+        RUN_TEST(every_rank_stops_on_one_message), RUN_TEST(wrong_usage_exits_with_2)};
+    const struct CMUnitTest models[] = {
+        RUN_TEST(older_config_spellings_mean_the_same),
+        RUN_TEST(tied_weights_and_old_buffers_may_be_stored_any_way),
+        RUN_TEST(random_weights_depend_on_the_seed_and_not_the_mesh)};
+    const test_group groups[] = {TEST_GROUP("data", data), TEST_GROUP("refusals", refusals),
+                                 TEST_GROUP("models", models)};
+    return run_group(argc, argv, groups, sizeof groups / sizeof *groups);
+}

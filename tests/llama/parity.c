@@ -1,0 +1,155 @@
+/* tessera-llama against what PyTorch did on one process, as tests/oracle/record.py recorded it. */
+#include "tests/llama/launch.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void expect_series(const run *r, const json_t *recording, const char *key, double absolute,
+                          double relative) {
+    const json_t *series = json_object_get(recording, key);
+    assert_int_equal(json_array_size(r->lines), json_array_size(series));
+    for (size_t i = 0; i < json_array_size(series); i++) {
+        const double expected = json_number_value(json_array_get(series, i));
+        const double found = figure(r, (int)i + 1, key);
+        if (fabs(found - expected) <= absolute + relative * expected) continue;
+        fail_msg("step %zu of %s: %s is %.7f, and %.7f in PyTorch", i + 1, r->flags, key, found,
+                 expected);
+    }
+}
+
+/* Replays the recording called `name` with more flags, which must not change the results. */
+static run replay(const char *name, const char *flags) {
+    const json_t *recording = json_object_get(read_json("recordings.json"), name);
+    assert_non_null(recording);
+    if (!exists(text_of("%s.model", name))) {
+        char changes[512] = {0};
+        json_dumpb(json_object_get(recording, "config"), changes, sizeof changes - 1, 0);
+        derive_model(text_of("%s.model", name),
+                     json_string_value(json_object_get(recording, "model")), changes, true);
+    }
+    const run r = train("--model %s.model --data %s.model/tokens.bin %s %s", name, name,
+                        json_string_value(json_object_get(recording, "flags")), flags);
+    const bool bf16 = strstr(r.flags, "--dtype bf16");
+    expect_series(&r, recording, "loss", bf16 ? 2e-2 : 1e-4, 0);
+    expect_series(&r, recording, "grad_norm", 0, bf16 ? 2e-2 : 1e-3);
+    if (json_object_get(recording, "val_loss")) expect_series(&r, recording, "val_loss", 1e-4, 0);
+    const int steps = (int)json_array_size(r.lines);
+    for (int step = 3; step <= steps; step++) assert_true(figure(&r, step, "allocations") == 0);
+    return r;
+}
+
+static void two_by_two_follows_pytorch(void **state) {
+    replay("tiny", "--dp 2 --tp 2 --storage per-param");
+    replay("uneven", "--dp 2 --tp 2 --storage flat");
+}
+
+static void bf16_follows_pytorch(void **state) {
+    replay("uneven-bf16", "--dp 2 --tp 2");
+}
+
+static void ranks_may_lack_samples_heads_features_and_rows(void **state) {
+    replay("scant", "--tp 4 --sequence-parallel --accumulate 2");
+    replay("one-token", "--dp 2 --tp 2 --sequence-parallel");
+}
+
+static void every_option_at_once_on_delayed_streams(void **state) {
+    setenv("TESSERA_STREAMS", "delayed", 1);
+    setenv("TESSERA_CHECK", "1", 1);
+    replay("validation", "--replicate 2 --tp 2 --sequence-parallel --accumulate 2 --recompute "
+                         "--offload --prefetch 2 --val-every 1");
+    unsetenv("TESSERA_STREAMS");
+    unsetenv("TESSERA_CHECK");
+}
+
+static void one_rank_follows_every_recording(void **state) {
+    static const char *const names[] = {"llama3-rope", "linear-rope", "padding",  "schedule",
+                                        "unclipped",   "long",        "tiny-bf16"};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) replay(names[i], "");
+}
+
+static void every_mesh_and_storage_follows_pytorch(void **state) {
+    static const int meshes[][2] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {3, 2}};
+    for (int i = 0; i < 5 * 4; i++) {
+        replay(i % 2 ? "uneven" : "tiny",
+               text_of("--dp %d --tp %d --storage %s", meshes[i / 4][0], meshes[i / 4][1],
+                       i / 2 % 2 ? "flat" : "per-param"));
+    }
+}
+
+static void bf16_follows_pytorch_on_other_meshes(void **state) {
+    replay("tiny-bf16", "--dp 2 --storage flat");
+    replay("tiny-bf16", "--dp 3 --tp 2 --sequence-parallel");
+}
+
+static void query_heads_follow_their_kv_head(void **state) {
+    replay("tiny-short", "--tp 3");
+    replay("uneven-short", "--tp 4 --storage flat");
+    replay("three-kv-heads", "--tp 4");
+    replay("three-kv-heads", "--tp 2");
+    replay("four-kv-heads", "--tp 3");
+    replay("uneven-short", "--dp 2 --tp 3 --storage flat --sequence-parallel");
+}
+
+static void logits_in_chunks_under_sequence_parallelism(void **state) {
+    replay("long", "--tp 2 --sequence-parallel");
+}
+
+static void strategies_trade_memory_for_traffic(void **state) {
+    const run full = replay("tiny-short", "--dp 2");
+    const run zero2 = replay("tiny-short", "--dp 2 --strategy shard-grad-op");
+    const run whole = replay("tiny-short", "--dp 2 --strategy no-shard --accumulate 2");
+    assert_true(figure(&zero2, 6, "dp_bytes") < figure(&full, 6, "dp_bytes"));
+    assert_true(figure(&whole, 6, "device_bytes") > figure(&full, 6, "device_bytes"));
+}
+
+static void hybrid_sharding_reduces_over_replicas_once_a_step(void **state) {
+    const run once = replay("uneven", "--replicate 2 --dp 2 --storage flat");
+    const run twice =
+        replay("uneven", "--replicate 2 --dp 2 --storage flat --strategy shard-grad-op "
+                         "--accumulate 2");
+    assert_true(figure(&once, 6, "replicate_bytes") > 0);
+    assert_true(figure(&twice, 6, "replicate_bytes") == figure(&once, 6, "replicate_bytes"));
+}
+
+static void memory_options_save_memory_and_keep_the_results(void **state) {
+    const run plain = replay("uneven", "--dp 2");
+    static const char *const options[] = {"--recompute", "--offload", "--prefetch 0"};
+    for (int i = 0; i < 3; i++) {
+        const run lean = replay("uneven", text_of("--dp 2 %s", options[i]));
+        expect_same_steps(&lean, &plain, 1, 20, 0);
+        assert_true(figure(&lean, 20, "device_bytes") < figure(&plain, 20, "device_bytes"));
+    }
+    const run split = replay("uneven", "--dp 2 --accumulate 2");
+    assert_true(figure(&split, 20, "device_bytes") < figure(&plain, 20, "device_bytes"));
+}
+
+static void threads_and_instruction_sets_follow_pytorch(void **state) {
+    setenv("TESSERA_THREADS", "3", 1);
+    replay("long", "");
+    setenv("TESSERA_ISA", "baseline", 1);
+    replay("long", "");
+    unsetenv("TESSERA_THREADS");
+    unsetenv("TESSERA_ISA");
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest meshes[] = {RUN_TEST(two_by_two_follows_pytorch)};
+    const struct CMUnitTest features[] = {RUN_TEST(bf16_follows_pytorch),
+                                          RUN_TEST(ranks_may_lack_samples_heads_features_and_rows),
+                                          RUN_TEST(every_option_at_once_on_delayed_streams)};
+    const struct CMUnitTest all_meshes[] = {RUN_TEST(every_mesh_and_storage_follows_pytorch)};
+    const struct CMUnitTest all_features[] = {
+        RUN_TEST(one_rank_follows_every_recording),
+        RUN_TEST(bf16_follows_pytorch_on_other_meshes),
+        RUN_TEST(query_heads_follow_their_kv_head),
+        RUN_TEST(logits_in_chunks_under_sequence_parallelism),
+        RUN_TEST(strategies_trade_memory_for_traffic),
+        RUN_TEST(hybrid_sharding_reduces_over_replicas_once_a_step),
+        RUN_TEST(memory_options_save_memory_and_keep_the_results),
+        RUN_TEST(threads_and_instruction_sets_follow_pytorch)};
+    const test_group groups[] = {TEST_GROUP("meshes", meshes), TEST_GROUP("features", features),
+                                 TEST_GROUP("all_meshes", all_meshes),
+                                 TEST_GROUP("all_features", all_features)};
+    return run_group(argc, argv, groups, sizeof groups / sizeof *groups);
+}
