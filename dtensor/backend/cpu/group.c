@@ -15,7 +15,7 @@ typedef struct batch_header {
     tess_transport *transport;
     int32_t count;
     bool exposed;
-    char what[TESS_LABEL_BYTES + 32];
+    char what[TESS_LABEL_BYTES];
 } batch_header;
 
 static void free_group(cpu_group *own) {
@@ -112,8 +112,7 @@ static tess_status group_run(tess_group *group, tess_stream *stream, const tess_
     batch_header header = {.transport = &own->transport,
                            .count = count,
                            .exposed = tess_cpu_stream_blocks_compute(stream)};
-    const char *name = is_message(batch) ? "exchange" : tess_collective_name(batch->kind);
-    snprintf(header.what, sizeof header.what, *label ? "%s in '%s'" : "%s%s", name, label);
+    snprintf(header.what, sizeof header.what, "%s", label);
     tess_queue *queue = ((tess_cpu_stream *)stream->impl)->queue;
     const tess_task task = {.function = run_queued_batch,
                             .args = &header,
