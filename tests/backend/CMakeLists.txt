@@ -7,10 +7,13 @@ tess_add_suite(backend_collectives SOURCES collectives.c streams.c buffers.c
 
 # The CPU back end's other code paths. An ISA that the machine lacks falls to the next.
 foreach(isa baseline avx2)
-  tess_add_test(backend_kernels.${isa} ENV TESSERA_ISA=${isa} TESSERA_THREADS=1
+  tess_add_test(backend_kernels.${isa} ENV TESSERA_ISA=${isa} TESSERA_GEMM=packed TESSERA_THREADS=1
                 COMMAND $<TARGET_FILE:test_backend_kernels>)
 endforeach()
-tess_add_test(backend_kernels.6_threads ENV TESSERA_THREADS=6 OMP_WAIT_POLICY=passive
+tess_add_test(backend_kernels.onednn ENV TESSERA_GEMM=onednn
+              COMMAND $<TARGET_FILE:test_backend_kernels>)
+tess_add_test(backend_kernels.6_threads
+              ENV TESSERA_GEMM=packed TESSERA_THREADS=6 OMP_WAIT_POLICY=passive
               COMMAND $<TARGET_FILE:test_backend_kernels>)
 tess_add_test(backend_collectives.mpi.2 RANKS 2 ENV TESSERA_SHM=0
               COMMAND $<TARGET_FILE:test_backend_collectives>)

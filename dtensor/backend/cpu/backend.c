@@ -94,10 +94,12 @@ static tess_status cpu_open(tess_context *context) {
                                         "delayed"};
     tess_stream_mode mode;
     TESS_TRY(choose_mode(context, &mode));
+    tess_gemm_paths gemm_paths;
+    TESS_TRY(tess_gemm_choose_paths(&gemm_paths));
     tess_cpu *cpu;
     TESS_TRY(TESS_NEW(cpu, 1));
     cpu->mode = mode;
-    tess_gemm_choose_paths(&cpu->gemm_paths);
+    cpu->gemm_paths = gemm_paths;
     context->impl = cpu;
 
     const int32_t threads = context->opts.threads;

@@ -3,7 +3,6 @@
 #include "dtensor/backend/cpu/kernels.h"
 #include "dtensor/core/scalar.h"
 
-#include <dnnl.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -30,7 +29,7 @@ typedef struct packed_plan {
     int64_t threads, row_cuts, column_cuts;
 } packed_plan;
 
-typedef enum verdict { VERDICT_RIGHT, VERDICT_ABSENT, VERDICT_WRONG } verdict;
+typedef enum verdict { VERDICT_RIGHT, VERDICT_ABSENT, VERDICT_WRONG, VERDICT_NO_MEMORY } verdict;
 
 static const tess_packed_gemm *best_packed_kernel(void) {
     static const tess_packed_gemm *const variants[] = {
@@ -160,7 +159,8 @@ static verdict try_product(tess_onednn **state, tess_gemm *gemm) {
         }
     }
     bool done;
-    if (tess_onednn_gemm(state, gemm, 1, &done) != TESS_OK) return VERDICT_WRONG;
+    const tess_status status = tess_onednn_gemm(state, gemm, 1, &done);
+    if (status != TESS_OK) return status == TESS_ERR_MEMORY ? VERDICT_NO_MEMORY : VERDICT_WRONG;
     if (!done) return VERDICT_ABSENT;
     for (int64_t i = 0; i < TRIAL_M * TRIAL_N; i++) {
         const double found = tess_scalar_load(data[2], gemm->c.dtype, i);
@@ -190,7 +190,7 @@ static verdict try_onednn(tess_dtype dtype) {
     };
     tess_onednn *state = NULL;
     verdict result = VERDICT_ABSENT;
-    for (size_t i = 0; i < TESS_COUNT_OF(trials) && result != VERDICT_WRONG; i++) {
+    for (size_t i = 0; i < TESS_COUNT_OF(trials) && result < VERDICT_WRONG; i++) {
         tess_gemm *gemm = &trials[i];
         gemm->m = TRIAL_M;
         gemm->n = gemm->c.row_stride = TRIAL_N;
@@ -212,15 +212,30 @@ static bool has_bf16_instructions(void) {
 #endif
 }
 
-static const char *choose_path(tess_dtype dtype, bool wanted, bool *onednn) {
+static tess_status choose_path(tess_dtype dtype, bool wanted, bool *onednn, const char **name) {
+    static const char *const names[] = {"oneDNN", "packed", "packed (oneDNN failed its check)"};
     const verdict result = wanted ? try_onednn(dtype) : VERDICT_ABSENT;
+    if (result == VERDICT_NO_MEMORY) return TESS_ERR_MEMORY;
     *onednn = result == VERDICT_RIGHT;
-    if (result == VERDICT_WRONG) return "packed (oneDNN failed its check)";
-    return *onednn ? "oneDNN" : "packed";
+    *name = names[result];
+    return TESS_OK;
 }
 
-void tess_gemm_choose_paths(tess_gemm_paths *paths) {
-    const char *f32 = choose_path(TESS_F32, false, &paths->onednn_f32);
-    const char *bf16 = choose_path(TESS_BF16, has_bf16_instructions(), &paths->onednn_bf16);
-    snprintf(paths->description, sizeof paths->description, "f32 %s, bf16 %s", f32, bf16);
+tess_status tess_gemm_choose_paths(tess_gemm_paths *paths) {
+    /* With AVX2 the packed kernel is the faster one in f32 too. */
+    bool f32 = tess_cpu_best_isa() != TESS_ISA_AVX2;
+    bool bf16 = has_bf16_instructions();
+    const char *setting = getenv("TESSERA_GEMM");
+    if (setting && *setting && strcmp(setting, "auto") != 0) {
+        f32 = bf16 = strcmp(setting, "onednn") == 0;
+        if (!f32 && strcmp(setting, "packed") != 0) {
+            return TESS_FAIL(TESS_ERR_ARGUMENT, "TESSERA_GEMM is '%s', not auto, onednn or packed",
+                             setting);
+        }
+    }
+    const char *f32_path, *bf16_path;
+    TESS_TRY(choose_path(TESS_F32, f32, &paths->onednn_f32, &f32_path));
+    TESS_TRY(choose_path(TESS_BF16, bf16, &paths->onednn_bf16, &bf16_path));
+    snprintf(paths->description, sizeof paths->description, "f32 %s, bf16 %s", f32_path, bf16_path);
+    return TESS_OK;
 }

@@ -19,7 +19,8 @@ typedef struct tess_gemm_workspace {
     size_t block_bytes;
 } tess_gemm_workspace;
 
-void tess_gemm_choose_paths(tess_gemm_paths *paths);
+/* Reads TESSERA_GEMM, and checks oneDNN on small products before trusting it with a type. */
+tess_status tess_gemm_choose_paths(tess_gemm_paths *paths);
 void tess_gemm_workspace_free(tess_gemm_workspace *workspace);
 tess_status tess_cpu_gemm(tess_stream *stream, const tess_gemm *gemm);
 

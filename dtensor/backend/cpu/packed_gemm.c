@@ -16,22 +16,16 @@
 typedef float vector __attribute__((vector_size(TESS_VECTOR_BYTES), aligned(4), may_alias));
 typedef float octet __attribute__((vector_size(32), aligned(4), may_alias));
 
-#ifndef TUNE
-#define T_DEPTH 512
-#define T_ROWS 516
-#define T_COLUMNS 128
-#define T_SUM 512
-#endif
 enum {
     LANES = TESS_VECTOR_BYTES / 4,
     LINE_NUMEL = 16,
     TILE_ROWS = TESS_VECTOR_BYTES == 64 ? 12 : 6,
     TILE_COLUMNS = 2 * LANES,
 
-    BLOCK_DEPTH = T_DEPTH,
-    BLOCK_ROWS = T_ROWS,
-    BLOCK_COLUMNS = T_COLUMNS,
-    SUM_COLUMNS = T_SUM, /* of the f32 sums that a 16-bit C needs between blocks of the depth */
+    BLOCK_DEPTH = 512,
+    BLOCK_ROWS = 516,
+    BLOCK_COLUMNS = TESS_VECTOR_BYTES == 64 ? 128 : 64,
+    SUM_COLUMNS = 512, /* of the f32 sums that a 16-bit C needs between blocks of the depth */
 
     /* An extra cache line keeps rows and panels from falling into the same cache sets. */
     A_ROW_NUMEL = BLOCK_DEPTH + LINE_NUMEL,
@@ -173,13 +167,17 @@ SPECIALISED void pack_as(float *dst, stored_block src, tess_dtype dtype, bool is
     }
 }
 
-static void pack(float *dst, const tess_matrix *matrix, tess_span rows, tess_span columns,
-                 bool is_a) {
+static stored_block block_of(const tess_matrix *matrix, tess_span rows, tess_span columns) {
     const tess_span lines = matrix->transposed ? columns : rows;
     const tess_span within = matrix->transposed ? rows : columns;
     const int64_t first = lines.begin * matrix->row_stride + within.begin;
-    const stored_block src = {tess_element(matrix->data, matrix->dtype, first), matrix->row_stride,
-                              lines.end - lines.begin, within.end - within.begin};
+    return (stored_block){tess_element(matrix->data, matrix->dtype, first), matrix->row_stride,
+                          lines.end - lines.begin, within.end - within.begin};
+}
+
+static void pack(float *dst, const tess_matrix *matrix, tess_span rows, tess_span columns,
+                 bool is_a) {
+    const stored_block src = block_of(matrix, rows, columns);
     if (matrix->dtype == TESS_F32) {
         pack_as(dst, src, TESS_F32, is_a, matrix->transposed);
     } else if (matrix->dtype == TESS_BF16) {
@@ -189,11 +187,13 @@ static void pack(float *dst, const tess_matrix *matrix, tess_span rows, tess_spa
     }
 }
 
+/* The tile fills the registers. Given intrinsics, GCC reorders the loop and spills, at half speed.
+ */
 SPECIALISED vector multiply_add(float a, vector b, vector c) {
-#if defined(__AVX512F__) && TESS_VECTOR_BYTES == 64
-    return _mm512_fmadd_ps(_mm512_set1_ps(a), b, c);
-#elif defined(__FMA__) && TESS_VECTOR_BYTES == 32
-    return _mm256_fmadd_ps(_mm256_set1_ps(a), b, c);
+#if defined(__FMA__) && (TESS_VECTOR_BYTES == 32 || defined(__AVX512F__))
+    const vector broadcast = a - (vector){0};
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(broadcast), "v"(b));
+    return c;
 #else
     return a * b + c;
 #endif
@@ -221,6 +221,7 @@ SPECIALISED void multiply_tile_as(const tile *t, int64_t a_row_stride, int64_t a
     }
 #pragma GCC unroll 4
     for (int64_t i = t->depth; i > 0; i--, a += a_depth_stride, b += TILE_COLUMNS) {
+        __builtin_prefetch(b + 8 * TILE_COLUMNS);
         const vector left = *(const vector *)b;
         const vector right = *(const vector *)(b + LANES);
 #pragma GCC unroll 12
@@ -263,6 +264,37 @@ static void multiply_edge(tile t, bool a_transposed, int64_t rows, int64_t colum
     }
 }
 
+static tess_span span_from(int64_t begin, int64_t step, int64_t end) {
+    return (tess_span){begin, tess_min(begin + step, end)};
+}
+
+/* The next block of B, counted in bytes, which is fetched a little with each tile of this one. */
+typedef struct lookahead {
+    stored_block rest;
+    int64_t offset;
+} lookahead;
+
+static lookahead look_ahead(const tess_gemm *gemm, block at) {
+    if (at.columns.end == gemm->n) return (lookahead){0};
+    stored_block next =
+        block_of(&gemm->b, at.depth, span_from(at.columns.end, BLOCK_COLUMNS, gemm->n));
+    const int64_t width = (int64_t)tess_dtype_bytes(gemm->b.dtype);
+    next.stride *= width;
+    next.length *= width;
+    return (lookahead){next, 0};
+}
+
+static void prefetch_some(lookahead *ahead) {
+    for (int i = 0; i < 6 && ahead->rest.count > 0; i++) {
+        __builtin_prefetch((const char *)ahead->rest.data + ahead->offset, 0, 2);
+        ahead->offset += LINE_NUMEL * (int64_t)sizeof(float);
+        if (ahead->offset < ahead->rest.length) continue;
+        ahead->offset = 0;
+        ahead->rest.data = (const char *)ahead->rest.data + ahead->rest.stride;
+        ahead->rest.count--;
+    }
+}
+
 /* Multiplies the packed blocks. An f32 C is summed in place. A 16-bit one is summed in `sums`,
  * which starts at the block's first element, and rounded once, after the last of the depth. */
 static void multiply_block(const tess_gemm *gemm, block at, const float *a, const float *b,
@@ -278,9 +310,11 @@ static void multiply_block(const tess_gemm *gemm, block at, const float *a, cons
               .dst_stride = narrow ? SUM_ROW_NUMEL : c->row_stride,
               .alpha = gemm->alpha,
               .accumulate = at.depth.begin > 0 || (gemm->accumulate && !narrow)};
+    lookahead upcoming = look_ahead(gemm, at);
     for (int64_t row = at.rows.begin; row < at.rows.end; row += TILE_ROWS) {
         const int64_t rows = tess_min(TILE_ROWS, at.rows.end - row);
         for (int64_t column = 0; column < columns; column += TILE_COLUMNS) {
+            prefetch_some(&upcoming);
             t.b = b + column / TILE_COLUMNS * B_PANEL_NUMEL;
             t.dst = (narrow ? sums : (float *)c_rows) + column;
             if (narrow || (rows == TILE_ROWS && column + TILE_COLUMNS <= columns)) {
@@ -304,10 +338,6 @@ static void multiply_block(const tess_gemm *gemm, block at, const float *a, cons
 /* The step that cuts `total` into nearly equal pieces of at most `most`, a multiple of `unit`. */
 static int64_t even_step(int64_t total, int64_t most, int64_t unit) {
     return tess_round_up(tess_ceil_div(total, tess_ceil_div(total, most)), unit);
-}
-
-static tess_span span_from(int64_t begin, int64_t step, int64_t end) {
-    return (tess_span){begin, tess_min(begin + step, end)};
 }
 
 static void multiply_region(const tess_gemm *gemm, tess_span rows, tess_span columns,
