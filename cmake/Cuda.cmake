@@ -47,6 +47,12 @@ if(TESSERA_WERROR)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
 
+# This target is older than the settings above.
+target_compile_options(tess_cuda_objects PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
+foreach(name ARCHITECTURES RUNTIME_LIBRARY STANDARD VISIBILITY_PRESET)
+  set_property(TARGET tess_cuda_objects PROPERTY CUDA_${name} ${CMAKE_CUDA_${name}})
+endforeach()
+
 get_target_property(TESS_CUDART_LIBRARY CUDA::cudart_static IMPORTED_LOCATION)
 set(TESS_CUDA_DEPENDENCIES ${TESS_CUDART_LIBRARY} ${CMAKE_DL_LIBS} rt Threads::Threads)
 add_library(Tessera::cuda_runtime INTERFACE IMPORTED)

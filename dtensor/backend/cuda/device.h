@@ -1,0 +1,139 @@
+/* The CUDA back end's state, and what its files ask of each other. */
+#ifndef TESS_DTENSOR_BACKEND_CUDA_DEVICE_H
+#define TESS_DTENSOR_BACKEND_CUDA_DEVICE_H
+
+#include "dtensor/backend/cuda/kernels/launch.h"
+#include "dtensor/backend/cuda/libraries.h"
+#include "dtensor/runtime/runtime.h"
+
+#include <nvtx3/nvToolsExt.h>
+
+/* How long the work of a failed context gets to end before its resources are abandoned. */
+#define TESS_CUDA_GRACE_SECONDS 5
+
+typedef struct tess_cuda_comm {
+    ncclComm_t handle;           /* NULL once destroyed or aborted */
+    bool borrowed;               /* nothing here is ours to poll, abort or destroy */
+    cudaEvent_t turn;            /* the end of its latest batch, where NCCL orders communicators */
+    struct tess_cuda_comm *next; /* in the device's list, which owns it */
+} tess_cuda_comm;
+
+typedef struct tess_cuda {
+    tess_context *context;
+    int device;
+    int max_blocks;
+    int high_priority;
+    size_t cublas_workspace_bytes;
+    tess_cublas cublas;
+    tess_nccl nccl; /* loaded only in a job of several ranks */
+
+    /* Held around calls into our own communicators, and guards their list, so that the watchdog
+     * does not abort one that is in use. Whoever takes it checks that the context has not failed.
+     */
+    pthread_mutex_t nccl_lock;
+    tess_cuda_comm *comms;
+    cudaEvent_t turn; /* the end of the latest batch of any communicator */
+    bool nccl_orders_launches;
+
+    pthread_mutex_t task_lock;
+    struct tess_cuda_task *spare_tasks, *all_tasks;
+
+    struct tess_cuda_monitor *monitor;
+
+    /* The context failed and its work would not end. Freeing would block, so nothing is freed. */
+    atomic_bool stuck;
+} tess_cuda;
+
+typedef struct tess_cuda_stream {
+    void *scratch;         /* TESS_CUDA_SCRATCH_BYTES */
+    cublasHandle_t cublas; /* made, with its workspace, for the stream's first product */
+    void *cublas_workspace;
+    nvtxRangeId_t ranges[TESS_MAX_RANGE_DEPTH];
+    int32_t range_depth;
+} tess_cuda_stream;
+
+static inline tess_cuda *tess_cuda_of(const tess_stream *stream) {
+    return stream->context->impl;
+}
+
+/* device.c */
+
+/* Turns an error of the CUDA runtime into the context's failure; for lack of memory, into a plain
+ * TESS_ERR_MEMORY. */
+tess_status tess_cuda_check(tess_cuda *cuda, cudaError_t error, const char *what);
+#define TESS_CUDA_TRY(cuda, call) TESS_TRY(tess_cuda_check((cuda), (call), #call))
+
+/* Makes the context's GPU current, as the calling thread may be new or use other GPUs too. */
+tess_status tess_cuda_enter(tess_cuda *cuda);
+
+/* wait.c */
+
+/* Passes a moment of a wait that began at `since`, on the monotonic clock. */
+void tess_cuda_pause(const tess_cuda *cuda, double since);
+tess_status tess_cuda_query_event(tess_cuda *cuda, cudaEvent_t event, bool *reached);
+tess_status tess_cuda_wait_event(tess_cuda *cuda, cudaEvent_t event);
+tess_status tess_cuda_wait_stream(tess_stream *stream);
+
+/* Whether resources may be freed. After a failure, first gives the work in the context's streams
+ * and in `extra`, which may be NULL, time to end. */
+bool tess_cuda_may_free(tess_cuda *cuda, const tess_stream *extra);
+
+/* memory.c */
+
+extern const tess_memory_ops tess_cuda_memory;
+/* Device memory for the back end itself, outside the context's counters. */
+tess_status tess_cuda_device_alloc(tess_cuda *cuda, size_t bytes, void **out);
+
+/* stream.c, host_tasks.c */
+
+extern const tess_stream_ops tess_cuda_streams;
+tess_status tess_cuda_enqueue(tess_stream *stream, tess_host_function function, const void *args,
+                              size_t args_bytes);
+tess_status tess_cuda_tasks_reserve(tess_cuda *cuda);
+void tess_cuda_tasks_free(tess_cuda *cuda);
+
+/* kernels.c, gemm.c */
+
+extern const tess_kernel_ops tess_cuda_kernels;
+tess_status tess_cuda_gemm(tess_stream *stream, const tess_gemm *gemm);
+void tess_cuda_gemm_release(tess_stream *stream);
+
+/* comm.c, collectives.c */
+
+extern const tess_group_ops tess_cuda_groups;
+tess_status tess_cuda_run(tess_group *group, tess_stream *stream, const tess_collective *batch,
+                          int32_t count, const char *label);
+
+/* Take and drop nccl_lock for a call into `comm`. Taking it fails if the context has. */
+tess_status tess_cuda_comm_lock(tess_cuda *cuda, const tess_cuda_comm *comm);
+void tess_cuda_comm_unlock(tess_cuda *cuda, const tess_cuda_comm *comm);
+
+/* Follows the call into `comm` that gave `result` to its end. Any failure is the context's. */
+tess_status tess_cuda_comm_settle(tess_cuda *cuda, const tess_cuda_comm *comm, ncclResult_t result,
+                                  const char *what);
+
+/* Destroys the group's communicator, and gives it `handle` to borrow if that is not NULL. */
+tess_status tess_cuda_comm_replace(tess_group *group, ncclComm_t handle);
+
+/* For the watchdog: fails the context on an asynchronous error of any communicator of ours, and
+ * aborts them all. */
+void tess_cuda_comms_poll(tess_cuda *cuda, const char *what);
+void tess_cuda_comms_abort(tess_cuda *cuda);
+void tess_cuda_comms_free(tess_cuda *cuda);
+
+/* monitor.c */
+
+tess_status tess_cuda_monitor_start(tess_cuda *cuda);
+void tess_cuda_monitor_stop(tess_cuda *cuda);
+
+/* Bracket a batch of collectives on `stream`, or with no `label` a wait for communication. */
+tess_status tess_cuda_span_begin(tess_stream *stream, const char *label);
+tess_status tess_cuda_span_end(tess_stream *stream);
+
+/* Waits for every collective in flight. Allocating may synchronise the device, which can deadlock
+ * while a collective waits for its peers. */
+tess_status tess_cuda_wait_collectives(tess_cuda *cuda);
+
+double tess_cuda_exposed_seconds(tess_context *context);
+
+#endif
