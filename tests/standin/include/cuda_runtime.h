@@ -84,6 +84,14 @@ template <class T> T convert(T value) {
     return value;
 }
 
+/* Padding may hold any old address, so only a compiler that can clear it gets this check. */
+template <class T> void inspect([[maybe_unused]] T argument) {
+#if __has_builtin(__builtin_clear_padding)
+    __builtin_clear_padding(&argument);
+    standin_refuse_host_pointers(&argument, sizeof argument);
+#endif
+}
+
 } // namespace standin
 
 inline void __syncthreads() {
@@ -174,10 +182,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(
     };
     launch.call = &call;
     launch.call_bytes = sizeof call;
-#if __has_builtin(__builtin_clear_padding)
-    __builtin_clear_padding(&call);
-    launch.padding_cleared = true;
-#endif
+    (standin::inspect<Params>(args), ...);
     return standin_launch_kernel(&launch);
 }
 

@@ -24,10 +24,10 @@ typedef struct standin_launch {
     void (*thread)(const void *call); /* runs one CUDA thread */
     const void *call;                 /* a kernel's address, then its arguments; copied */
     size_t call_bytes;
-    bool padding_cleared; /* so any word of the arguments that looks like a pointer is one */
 } standin_launch;
 
 cudaError_t standin_launch_kernel(const standin_launch *launch);
+void standin_refuse_host_pointers(const void *argument, size_t bytes);
 void *standin_dynamic_shared(void);
 
 /* __syncthreads; returns the number of threads that passed true. */

@@ -2,7 +2,11 @@
 #ifndef TESS_TESTS_STANDIN_NVTOOLSEXT_H
 #define TESS_TESTS_STANDIN_NVTOOLSEXT_H
 
-int nvtxRangePushA(const char *message);
-int nvtxRangePop(void);
+#include <stdint.h>
+
+typedef uint64_t nvtxRangeId_t;
+
+nvtxRangeId_t nvtxRangeStartA(const char *message);
+void nvtxRangeEnd(nvtxRangeId_t id);
 
 #endif

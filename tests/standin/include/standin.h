@@ -1,0 +1,38 @@
+/* What tests can ask of the CUDA stand-in. docs/cuda.md lists its rules and its variables. */
+#ifndef TESS_TESTS_STANDIN_STANDIN_H
+#define TESS_TESTS_STANDIN_STANDIN_H
+
+#include <nccl.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Since the process began. STANDIN_REPORT=1 prints them when it ends. */
+typedef struct standin_counters {
+    int64_t allocations; /* of memory, streams, events, cuBLAS handles and communicators */
+    int64_t live;        /* those that have not been freed */
+    int64_t host_waits;  /* calls that block until the device has got somewhere */
+    int64_t kernels, products, collectives;
+} standin_counters;
+
+/* Weak, so that a test built for several back ends can ask `if (standin_count)`. */
+__attribute__((weak)) standin_counters standin_count(void);
+
+/* Whether an NVTX range of this name is open. */
+bool standin_range_is_open(const char *name);
+
+/* Runs only the work that a wait depends on, always, instead of every other time or so. */
+void standin_set_lazy(bool lazy);
+
+/* Until they are called with success: the device drops its work and every runtime call fails; or
+ * collectives hang and every communicator reports the asynchronous error. */
+void standin_break_device(cudaError_t error);
+void standin_break_nccl(ncclResult_t error);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

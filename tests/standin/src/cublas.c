@@ -1,0 +1,190 @@
+/* Column-major matrix products, with cuBLAS's checks of their arguments. */
+#include "dtensor/core/scalar.h"
+#include "internal.h"
+
+#include <cublas_v2.h>
+#include <stdlib.h>
+
+struct cublasContext {
+    cudaStream_t stream;
+    void *workspace;
+    size_t workspace_bytes;
+    int device;
+};
+
+typedef struct operand {
+    const char *data;
+    cudaDataType type;
+    bool transposed;
+    int64_t rows, columns; /* after the transposition */
+    int64_t leading, stride;
+} operand;
+
+typedef struct product {
+    operand a, b, c;
+    float alpha, beta;
+    int batch;
+} product;
+
+cublasStatus_t cublasCreate(cublasHandle_t *handle) {
+    *handle = standin_new(sizeof **handle);
+    (*handle)->device = standin_current_device;
+    standin_note_created();
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasDestroy(cublasHandle_t handle) {
+    standin_drain_all();
+    free(handle);
+    standin_counts.live--;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
+    handle->stream = stream;
+    handle->workspace = NULL;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetWorkspace(cublasHandle_t handle, void *workspace, size_t bytes) {
+    if ((uintptr_t)workspace % 256) return CUBLAS_STATUS_INVALID_VALUE;
+    handle->workspace = workspace;
+    handle->workspace_bytes = bytes;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetMathMode(cublasHandle_t handle, cublasMath_t mode) {
+    (void)handle;
+    if (mode & ~CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION) {
+        standin_violation("cuBLAS math mode %d may round the inputs of f32 products", (int)mode);
+    }
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+const char *cublasGetStatusString(cublasStatus_t status) {
+    switch (status) {
+    case CUBLAS_STATUS_SUCCESS: return "the operation completed successfully";
+    case CUBLAS_STATUS_INVALID_VALUE: return "an unsupported value or parameter was passed";
+    case CUBLAS_STATUS_NOT_SUPPORTED: return "the requested functionality is not supported";
+    default: return "the function failed to launch on the GPU";
+    }
+}
+
+static tess_dtype dtype_of(const operand *matrix) {
+    if (matrix->type == CUDA_R_32F) return TESS_F32;
+    return matrix->type == CUDA_R_16BF ? TESS_BF16 : TESS_F16;
+}
+
+static int64_t offset_of(const operand *matrix, int64_t index, int64_t row, int64_t column) {
+    return index * matrix->stride +
+           (matrix->transposed ? row * matrix->leading + column : column * matrix->leading + row);
+}
+
+static float element(const operand *matrix, int64_t index, int64_t row, int64_t column) {
+    return (float)tess_scalar_load(matrix->data, dtype_of(matrix),
+                                   offset_of(matrix, index, row, column));
+}
+
+static void add_scaled(float *restrict sums, const float *restrict column, float factor,
+                       int64_t count) {
+    for (int64_t i = 0; i < count; i++) sums[i] += column[i] * factor;
+}
+
+static void multiply_one(const product *p, int index, float *a, float *sums) {
+    const int64_t m = p->c.rows;
+    const int64_t k = p->a.columns;
+    for (int64_t l = 0; l < k; l++) {
+        for (int64_t i = 0; i < m; i++) a[l * m + i] = element(&p->a, index, i, l);
+    }
+    for (int64_t j = 0; j < p->c.columns; j++) {
+        memset(sums, 0, (size_t)m * sizeof *sums);
+        for (int64_t l = 0; l < k; l++) add_scaled(sums, a + l * m, element(&p->b, index, l, j), m);
+        for (int64_t i = 0; i < m; i++) {
+            float value = p->alpha * sums[i];
+            if (p->beta != 0) value += p->beta * element(&p->c, index, i, j);
+            tess_scalar_store((void *)p->c.data, dtype_of(&p->c), offset_of(&p->c, index, i, j),
+                              value);
+        }
+    }
+}
+
+static standin_progress run_product(void *payload) {
+    const product *p = payload;
+    float *a = standin_new((size_t)(p->a.rows * (p->a.columns + 1)) * sizeof *a);
+    for (int i = 0; i < p->batch; i++) multiply_one(p, i, a, a + p->a.rows * p->a.columns);
+    free(a);
+    return STANDIN_DONE;
+}
+
+static bool well_formed(const operand *matrix) {
+    const int64_t stored_rows = matrix->transposed ? matrix->columns : matrix->rows;
+    return matrix->rows >= 0 && matrix->columns >= 0 && matrix->leading >= 1 &&
+           matrix->leading >= stored_rows &&
+           (uintptr_t)matrix->data % tess_dtype_bytes(dtype_of(matrix)) == 0;
+}
+
+static void require_reachable(const operand *matrix, int batch, const char *what) {
+    if (matrix->rows == 0 || matrix->columns == 0) return;
+    const int64_t last = offset_of(matrix, batch - 1, matrix->rows - 1, matrix->columns - 1);
+    standin_require_reachable(matrix->data, (size_t)(last + 1) * tess_dtype_bytes(dtype_of(matrix)),
+                              what);
+}
+
+cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation_t op_a,
+                                          cublasOperation_t op_b, int m, int n, int k,
+                                          const void *alpha, const void *a, cudaDataType a_type,
+                                          int lda, long long stride_a, const void *b,
+                                          cudaDataType b_type, int ldb, long long stride_b,
+                                          const void *beta, void *c, cudaDataType c_type, int ldc,
+                                          long long stride_c, int batch,
+                                          cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
+    const product p = {{a, a_type, op_a == CUBLAS_OP_T, m, k, lda, stride_a},
+                       {b, b_type, op_b == CUBLAS_OP_T, k, n, ldb, stride_b},
+                       {c, c_type, false, m, n, ldc, stride_c},
+                       *(const float *)alpha,
+                       *(const float *)beta,
+                       batch};
+    if (!well_formed(&p.a) || !well_formed(&p.b) || !well_formed(&p.c) || batch < 0) {
+        return CUBLAS_STATUS_INVALID_VALUE;
+    }
+    if (a_type != b_type || (c_type != a_type && c_type != CUDA_R_32F) ||
+        compute != CUBLAS_COMPUTE_32F || algorithm != CUBLAS_GEMM_DEFAULT) {
+        return CUBLAS_STATUS_NOT_SUPPORTED;
+    }
+    if (standin_enter(__func__) != cudaSuccess || handle->device != standin_current_device) {
+        return CUBLAS_STATUS_EXECUTION_FAILED;
+    }
+    if (m == 0 || n == 0 || batch == 0) return CUBLAS_STATUS_SUCCESS;
+    if (batch > 1 && stride_c == 0) standin_violation("the results of a batch of products overlap");
+    require_reachable(&p.a, batch, "cuBLAS's A");
+    require_reachable(&p.b, batch, "cuBLAS's B");
+    require_reachable(&p.c, batch, "cuBLAS's C");
+    if (handle->workspace) {
+        standin_require_reachable(handle->workspace, handle->workspace_bytes, "cuBLAS's workspace");
+    } else {
+        standin_counts.allocations++; /* as cuBLAS may */
+    }
+
+    product *copy = standin_new(sizeof *copy);
+    *copy = p;
+    standin_counts.products++;
+    standin_enqueue(handle->stream, run_product, copy);
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b,
+                            int m, int n, int k, const void *alpha, const void *a,
+                            cudaDataType a_type, int lda, const void *b, cudaDataType b_type,
+                            int ldb, const void *beta, void *c, cudaDataType c_type, int ldc,
+                            cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
+    return cublasGemmStridedBatchedEx(handle, op_a, op_b, m, n, k, alpha, a, a_type, lda, 0, b,
+                                      b_type, ldb, 0, beta, c, c_type, ldc, 0, 1, compute,
+                                      algorithm);
+}
+
+cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b,
+                           int m, int n, int k, const float *alpha, const float *a, int lda,
+                           const float *b, int ldb, const float *beta, float *c, int ldc) {
+    return cublasGemmEx(handle, op_a, op_b, m, n, k, alpha, a, CUDA_R_32F, lda, b, CUDA_R_32F, ldb,
+                        beta, c, CUDA_R_32F, ldc, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
+}

@@ -1,0 +1,44 @@
+/* The back end is compiled to call these instead of dlopen and its kin, and so finds the stand-in's
+ * cuBLAS and NCCL. A path that contains STANDIN_MISSING cannot be opened. */
+#include "dtensor/backend/cuda/libraries.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct export {
+    const char *name;
+    void *address;
+}
+export;
+
+#define EXPORT(name) {#name, (void *)(name)},
+static export cublas_exports[] = {TESS_CUBLAS_FUNCTIONS(EXPORT){NULL, NULL}};
+static export nccl_exports[] = {TESS_NCCL_FUNCTIONS(EXPORT){NULL, NULL}};
+
+static _Thread_local char failure[256];
+
+void *dlopen(const char *path, int flags) {
+    (void)flags;
+    const char *missing = getenv("STANDIN_MISSING");
+    snprintf(failure, sizeof failure, "%s: cannot open shared object file", path);
+    if (missing && strstr(path, missing)) return NULL;
+    if (strstr(path, "libcublas.so.13")) return cublas_exports;
+    return strstr(path, "libnccl.so.2") ? nccl_exports : NULL;
+}
+
+void *dlsym(void *restrict handle, const char *restrict name) {
+    const export *entry = handle;
+    while (entry->name && strcmp(entry->name, name) != 0) entry++;
+    return entry->address;
+}
+
+int dlclose(void *handle) {
+    (void)handle;
+    return 0;
+}
+
+char *dlerror(void) {
+    return failure;
+}
