@@ -72,22 +72,21 @@ TESS_API tess_status tess_dtensor_replica_group(tess_dtensor *dtensor, int32_t p
 TESS_API tess_status tess_dtensor_sum_partial_grad(tess_dtensor *param, tess_stream *stream,
                                                    const tess_tensor *grad);
 
-/* The three calls below run on the context's stream and return when the result is there. A `root`
- * is a position in the mesh, counted row-major, or TESS_EVERY_RANK. `whole` has the DTensor's
- * global shape and dtype and is in any memory; ranks other than `root` may pass NULL. */
-#define TESS_EVERY_RANK (-1)
-
-/* Sets the DTensor to the tensor that `root` holds. With TESS_EVERY_RANK each rank takes its shard
- * from its own copy. Collective over the mesh. */
+/* Sets the DTensor to the tensor that `root` holds, and returns when that is done. `root` is a
+ * position in the mesh, counted row-major; with TESS_EVERY_RANK each rank takes its shard from its
+ * own copy. `whole` has the global shape and the dtype and is in any memory; other ranks may pass
+ * NULL. Runs on the context's stream. Collective over the mesh. */
 TESS_API tess_status tess_dtensor_distribute(tess_dtensor *dtensor, int32_t root,
                                              const tess_tensor *whole);
 
-/* Writes the global tensor to `whole` on `root`. Collective over the mesh. */
+/* The reverse, with the same rules: writes the global tensor to `whole` on `root`, or on every
+ * rank. Collective over the mesh. */
 TESS_API tess_status tess_dtensor_full_tensor(const tess_dtensor *dtensor, int32_t root,
                                               const tess_tensor *whole);
 
 /* Makes a DTensor of the same value, in the same kind of memory, with another layout. `mesh` has
- * the same ranks in any arrangement; NULL keeps the mesh. Collective over the mesh. */
+ * the same ranks in any arrangement; NULL keeps the mesh. Runs on the context's stream and
+ * returns when it is done. Collective over the mesh. */
 TESS_API tess_status tess_dtensor_redistribute(const tess_dtensor *dtensor, tess_mesh *mesh,
                                                const tess_layout *layout, tess_dtensor **out);
 

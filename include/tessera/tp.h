@@ -96,7 +96,8 @@ TESS_API tess_status tess_tp_plan_dtensor(const tess_tp_plan *plan, int64_t inde
 /* Where a result goes. Its dtype is that of the weight, or f32. It overlaps no other argument. */
 typedef struct tess_tp_result {
     const tess_tensor *tensor; /* a gradient that no rank wants may be NULL */
-    int64_t add;               /* add to the tensor instead of overwriting it */
+    int32_t add;               /* add to the tensor instead of overwriting it */
+    int32_t reserved;
 } tess_tp_result;
 
 /* The arguments of output = input * weight^T + bias and of its backward pass. The weight, `input`
@@ -113,7 +114,8 @@ typedef struct tess_tp_linear {
     /* Do not communicate: outer arguments hold every token, and an outer result is this rank's term
      * of a sum. Several layers, or chunks of tokens, can then share one tess_tp_gather and one
      * tess_tp_reduce. */
-    int64_t local;
+    int32_t local;
+    int32_t reserved;
 } tess_tp_linear;
 #define TESS_TP_LINEAR(...) TESS_SIZED(tess_tp_linear, __VA_ARGS__)
 
