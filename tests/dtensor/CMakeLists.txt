@@ -1,0 +1,17 @@
+add_library(tess_dtensor_test_support STATIC matrix.c support.c)
+target_link_libraries(tess_dtensor_test_support PUBLIC tess_test_settings)
+target_include_directories(tess_dtensor_test_support SYSTEM PUBLIC ${dlpack_INCLUDE_DIR})
+set(support LIBRARIES tess_dtensor_test_support)
+
+tess_add_suite(dtensor SOURCES tensor.c ${support} RANKS 4 STANDIN_RANKS 4)
+tess_add_suite(dtensor_random SOURCES random.c ${support} RANKS 4 STANDIN_RANKS 4)
+tess_add_suite(dtensor_redistribute SOURCES redistribute.c ${support}
+               RANKS 4 DELAYED_RANKS 4 STANDIN_RANKS 4)
+tess_add_suite(dtensor_property SOURCES property.c ${support}
+               RANKS 1 2 3 4 6 DELAYED_RANKS 4 STANDIN_RANKS 4)
+tess_add_suite(dtensor_allocation SOURCES allocation.c ${support} RANKS 4)
+target_link_options(test_dtensor_allocation PRIVATE
+                    LINKER:--wrap=calloc,--wrap=realloc,--wrap=tess_memory_alloc)
+tess_add_suite(dtensor_large SOURCES large.c ${support} RANKS 2 LABELS slow)
+tess_add_suite(tp SOURCES tp.c ${support} RANKS 4 STANDIN_RANKS 4)
+tess_add_suite(tp_layers SOURCES layers.c ${support} RANKS 1 2 3 4 DELAYED_RANKS 2 STANDIN_RANKS 3)
