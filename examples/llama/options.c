@@ -63,6 +63,7 @@ static const flag flags[] = {
      "a series, one step's folder, or the --save folder"},
     {.name = "Output"},
     {"json", SWITCH, AT(json), "", NULL, "print one JSON object a step"},
+    {"log-every", POSITIVE, AT(log_every), "N", "1", "print only the first, last and every Nth step"},
     {"sample", POSITIVE, AT(sample), "N", NULL, "at the end, print N bytes of a byte-level model"},
     {"prompt", TEXT, AT(prompt), "TEXT", NULL, "that continue TEXT"},
     {"temperature", REAL, AT(temperature), "X", "0.8", "0 takes the likeliest byte"},

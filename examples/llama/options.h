@@ -15,7 +15,7 @@ typedef struct llama_options {
     const char *model, *data, *val_data, *save, *resume, *prompt;
     int64_t replicate, dp, tp, prefetch;
     int64_t steps, batch, seq, accumulate, warmup, decay_steps, seed;
-    int64_t val_every, val_batches, save_every, keep, sample;
+    int64_t val_every, val_batches, save_every, keep, log_every, sample;
     double lr, min_lr, weight_decay, clip, temperature;
     int dtype, device, storage, strategy; /* of the enums above */
     bool sequence_parallel, recompute, offload, json, plan, help, version;

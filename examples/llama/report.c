@@ -167,11 +167,10 @@ void llama_report_step(const llama_trainer *t, const llama_record *record) {
     if (!prints(t)) return;
     const llama_options *o = t->options;
     const double tokens_per_second = (double)(o->batch * o->seq) / record->seconds;
-    if (o->json) {
-        print_json(record, tokens_per_second);
-    } else {
-        print_text(o, record, tokens_per_second);
-    }
+    const bool due = record->step == 1 || record->step % o->log_every == 0 ||
+                     record->step == o->steps || record->validated || record->stopping;
+    if (due && o->json) print_json(record, tokens_per_second);
+    if (due && !o->json) print_text(o, record, tokens_per_second);
     fflush(stdout);
     if (record->skipped) {
         llama_warn(t, "skipped step %lld: the gradient norm is not finite",

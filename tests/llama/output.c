@@ -22,6 +22,9 @@ static void progress_shows_loss_speed_memory_and_time_left(void **state) {
     const double exposed = figure(&json, 3, "exposed_seconds");
     assert_true(exposed > 0 && exposed < figure(&json, 3, "seconds"));
     assert_true(figure(&json, 3, "peak_rss_mb") > 1);
+    const run sparse = train(TINY "--seq 9 --steps 7 --log-every 3");
+    assert_int_equal(json_array_size(sparse.lines), 4);
+    assert_true(figure(&sparse, 6, "step") == 6 && figure(&sparse, 7, "step") == 7);
 }
 
 /* Makes the embedding of token 0 start with an infinity. */
