@@ -4,6 +4,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { WEIGHTS, GRADIENTS, OPTIMIZER, BUFFERS, ACTIVATIONS, DEVICE, HOST, STAGING, FIGURES };
 
@@ -94,15 +95,20 @@ static tess_status tp_traffic(const estimator *e, const llama_sizes *s, int64_t 
     return TESS_OK;
 }
 
+/* Each thread of the CPU's attention has a workspace. Takes all ranks to be on this machine. */
+static int32_t threads_of_rank(const llama_options *o) {
+    const char *chosen = getenv("TESSERA_THREADS");
+    const int64_t share = sysconf(_SC_NPROCESSORS_ONLN) / (o->replicate * o->dp * o->tp);
+    return (int32_t)min64(INT32_MAX, max64(1, chosen ? strtol(chosen, NULL, 10) : share));
+}
+
 static int64_t activation_bytes(const llama_options *o, const llama_sizes *s) {
     enum { LOSS_BYTES_PER_RANK = 3 * sizeof(float) * 4096 };
     /* A build without CUDA still plans for GPUs, with the workspace of the CPU's kernels. */
     const llama_kernels *kernels = llama_kernels_for(o);
     if (!kernels) kernels = llama_cpu_kernels(TESS_ISA_BASELINE);
-    const char *threads = getenv("TESSERA_THREADS");
-    const int32_t thread_count = threads ? (int32_t)max64(1, strtol(threads, NULL, 10)) : 1;
     llama_activations buffers = {0};
-    int64_t bytes = llama_activations_place(&buffers, s, kernels, thread_count, NULL);
+    int64_t bytes = llama_activations_place(&buffers, s, kernels, threads_of_rank(o), NULL);
     if (o->sequence_parallel && o->tp > 1) {
         bytes += 2 * o->tp * s->outer_tokens * s->hidden * (int64_t)tess_dtype_bytes(s->dtype);
     }
@@ -203,6 +209,12 @@ tess_status llama_estimate_print(const llama_options *options) {
     estimator e = {options};
     tess_status status = prepare(&e);
     if (status == TESS_OK) status = print_ranks(&e);
+    if (status == TESS_OK && !llama_kernels_for(options)) {
+        fputs(
+            "tessera-llama: warning: this build has no CUDA kernels, so their workspace is missing "
+            "from the activations\n",
+            stderr);
+    }
     free(e.units);
     free(e.weights);
     tess_tp_plan_release(&e.plan);

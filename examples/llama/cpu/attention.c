@@ -7,6 +7,7 @@
 
 #include <math.h>
 #include <omp.h>
+#include <tessera/ops.h>
 
 enum {
     LANES = TESS_VECTOR_BYTES / sizeof(float),
@@ -68,11 +69,12 @@ static __attribute__((noinline)) void multiply(const product *operands) {
 /* One thread's f32 copy of the head that it works on. Padding holds zeros. */
 typedef struct head_state {
     const llama_attention_args *args;
+    int64_t loaded;              /* the sample and KV head in `k` and `v`, as one number */
     int64_t dim, width;          /* head_dim, and that padded to whole tiles */
     int64_t length;              /* seq padded to whole blocks of queries */
     int64_t qkv_row, out_row;    /* the strides of the caller's tensors */
     float scale;                 /* 1 / sqrt(head_dim) */
-    float *k, *v, *dk, *dv;      /* [length, width] */
+    float *k, *v, *dk, *dv;      /* [length, width], one after another */
     float *q, *dout, *rows;      /* [QUERIES, width] */
     float *q_t, *dout_t, *sum_t; /* [width, QUERIES]; sum_t gathers the output, or dq */
     float *p, *dp;               /* [KEYS, QUERIES] */
@@ -82,21 +84,29 @@ static int64_t round_up(int64_t value, int64_t step) {
     return (value + step - 1) / step * step;
 }
 
-static int64_t state_floats(const llama_attention_shape *shape) {
+static int32_t useful_threads(const llama_attention_shape *shape, int32_t threads) {
+    const int64_t tasks = shape->samples * shape->heads;
+    return tasks < threads ? (int32_t)tasks : threads;
+}
+
+/* The workspace holds the dk and dv of one group of heads, and then each thread's buffers. */
+static int64_t state_offset(const llama_attention_shape *shape, int32_t thread) {
     const int64_t width = round_up(shape->head_dim, TILE_COLUMNS);
-    return (4 * round_up(shape->seq, QUERIES) + 6 * QUERIES) * width + 2 * KEYS * QUERIES;
+    const int64_t head = round_up(shape->seq, QUERIES) * width;
+    return 2 * head + thread * (4 * head + 6 * QUERIES * width + 2 * KEYS * QUERIES);
 }
 
 static head_state thread_state(const llama_attention_args *args) {
     const llama_attention_shape *shape = &args->shape;
     head_state s = {.args = args,
+                    .loaded = -1,
                     .dim = shape->head_dim,
                     .width = round_up(shape->head_dim, TILE_COLUMNS),
                     .length = round_up(shape->seq, QUERIES),
                     .qkv_row = (shape->heads + 2 * shape->kv_heads) * shape->head_dim,
                     .out_row = shape->heads * shape->head_dim,
                     .scale = 1 / sqrtf((float)shape->head_dim)};
-    float *next = (float *)args->workspace + omp_get_thread_num() * state_floats(shape);
+    float *next = (float *)args->workspace + state_offset(shape, omp_get_thread_num());
     float **heads[] = {&s.k, &s.v, &s.dk, &s.dv};
     float **blocks[] = {&s.q, &s.dout, &s.rows, &s.q_t, &s.dout_t, &s.sum_t};
     for (int i = 0; i < 4; i++, next += s.length * s.width) *heads[i] = next;
@@ -164,8 +174,12 @@ static void transpose(float *dst, const float *src, int64_t rows, int64_t column
     }
 }
 
-static void read_keys_and_values(const head_state *s, int64_t sample, int64_t kv_head) {
+/* Those of query head `head`, unless the thread has them already. */
+static void read_keys_and_values(head_state *s, int64_t sample, int64_t head) {
     const llama_attention_shape *shape = &s->args->shape;
+    const int64_t kv_head = head / (shape->heads / shape->kv_heads);
+    if (s->loaded == sample * shape->kv_heads + kv_head) return;
+    s->loaded = sample * shape->kv_heads + kv_head;
     const int64_t k = shape->heads + kv_head, v = k + shape->kv_heads;
     read_strip(s, s->k, s->args->qkv, head_strip(s, s->qkv_row, sample, k, 0, shape->seq), 1);
     read_strip(s, s->v, s->args->qkv, head_strip(s, s->qkv_row, sample, v, 0, shape->seq), 1);
@@ -282,18 +296,15 @@ static void forward_queries(const head_state *s, int64_t sample, int64_t head, i
 static tess_status run_forward(const void *data) {
     const cpu_job *job = data;
     const llama_attention_shape *shape = &job->attention.shape;
-#pragma omp parallel num_threads(job->threads)
+#pragma omp parallel num_threads(useful_threads(shape, job->threads))
     {
-        const head_state s = thread_state(&job->attention);
-        int64_t loaded = -1;
+        head_state s = thread_state(&job->attention);
 #pragma omp for
         for (int64_t task = 0; task < shape->samples * shape->heads; task++) {
-            const int64_t sample = task / shape->heads;
-            const int64_t group = task / (shape->heads / shape->kv_heads);
-            if (group != loaded) read_keys_and_values(&s, sample, group % shape->kv_heads);
-            loaded = group;
+            const int64_t sample = task / shape->heads, head = task % shape->heads;
+            read_keys_and_values(&s, sample, head);
             for (int64_t query = 0; query < shape->seq; query += QUERIES) {
-                forward_queries(&s, sample, task % shape->heads, query);
+                forward_queries(&s, sample, head, query);
             }
         }
     }
@@ -341,32 +352,40 @@ static void backward_queries(const head_state *s, int64_t sample, int64_t head, 
     write_strip(s, s->args->dqkv, queries, s->rows, s->scale);
 }
 
-/* One thread takes all the query heads of a key, so their gradients add up in a fixed order. */
-static void backward_group(const head_state *s, int64_t sample, int64_t kv_head) {
+/* Adds a query head's dk and dv to those of its group, and writes them after its last head. */
+static void add_to_group(const head_state *s, int64_t sample, int64_t head) {
     const llama_attention_shape *shape = &s->args->shape;
-    const int64_t group = shape->heads / shape->kv_heads;
-    read_keys_and_values(s, sample, kv_head);
-    memset(s->dk, 0, s->length * s->width * sizeof(float));
-    memset(s->dv, 0, s->length * s->width * sizeof(float));
-    for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
-        for (int64_t query = 0; query < shape->seq; query += QUERIES) {
-            backward_queries(s, sample, head, query);
-        }
+    const int64_t group = shape->heads / shape->kv_heads, floats = s->length * s->width;
+    float *restrict total = s->args->workspace;
+    if (head % group == 0) {
+        memcpy(total, s->dk, 2 * floats * sizeof(float));
+    } else {
+        for (int64_t i = 0; i < 2 * floats; i++) total[i] += s->dk[i];
     }
-    const int64_t k = shape->heads + kv_head, v = k + shape->kv_heads;
-    write_strip(s, s->args->dqkv, head_strip(s, s->qkv_row, sample, k, 0, shape->seq), s->dk, 1);
-    write_strip(s, s->args->dqkv, head_strip(s, s->qkv_row, sample, v, 0, shape->seq), s->dv, 1);
+    if (head % group < group - 1) return;
+    const int64_t k = shape->heads + head / group, v = k + shape->kv_heads;
+    void *dqkv = s->args->dqkv;
+    write_strip(s, dqkv, head_strip(s, s->qkv_row, sample, k, 0, shape->seq), total, 1);
+    write_strip(s, dqkv, head_strip(s, s->qkv_row, sample, v, 0, shape->seq), total + floats, 1);
 }
 
+/* Heads run side by side but add up in order, so the sums do not depend on the threads. */
 static tess_status run_backward(const void *data) {
     const cpu_job *job = data;
     const llama_attention_shape *shape = &job->attention.shape;
-#pragma omp parallel num_threads(job->threads)
+#pragma omp parallel num_threads(useful_threads(shape, job->threads))
     {
-        const head_state s = thread_state(&job->attention);
-#pragma omp for
-        for (int64_t task = 0; task < shape->samples * shape->kv_heads; task++) {
-            backward_group(&s, task / shape->kv_heads, task % shape->kv_heads);
+        head_state s = thread_state(&job->attention);
+#pragma omp for ordered schedule(static, 1)
+        for (int64_t task = 0; task < shape->samples * shape->heads; task++) {
+            const int64_t sample = task / shape->heads, head = task % shape->heads;
+            read_keys_and_values(&s, sample, head);
+            memset(s.dk, 0, 2 * s.length * s.width * sizeof(float));
+            for (int64_t query = 0; query < shape->seq; query += QUERIES) {
+                backward_queries(&s, sample, head, query);
+            }
+#pragma omp ordered
+            add_to_group(&s, sample, head);
         }
     }
     return TESS_OK;
@@ -375,7 +394,7 @@ static tess_status run_backward(const void *data) {
 static tess_status enqueue(tess_stream *stream, tess_host_function run,
                            const llama_attention_args *args) {
     const llama_attention_shape *shape = &args->shape;
-    if (shape->samples == 0 || shape->kv_heads == 0) return TESS_OK;
+    if (shape->samples * shape->heads == 0) return TESS_OK;
     return enqueue_job(stream, run, (cpu_job){.attention = *args},
                        shape->samples * shape->heads * shape->seq * shape->seq);
 }
@@ -387,11 +406,14 @@ tess_status TESS_ISA_NAME(llama_cpu_attention)(tess_stream *stream,
 
 tess_status TESS_ISA_NAME(llama_cpu_attention_backward)(tess_stream *stream,
                                                         const llama_attention_args *args) {
-    return enqueue(stream, run_backward, args);
+    const llama_attention_shape *shape = &args->shape;
+    if (shape->heads > 0) return enqueue(stream, run_backward, args);
+    return tess_op_fill(stream, args->dqkv, args->dtype,
+                        shape->samples * shape->seq * 2 * shape->kv_heads * shape->head_dim, 0);
 }
 
 size_t TESS_ISA_NAME(llama_cpu_attention_bytes)(const llama_attention_shape *shape,
                                                 tess_dtype dtype, int32_t threads) {
     (void)dtype;
-    return (size_t)threads * (size_t)state_floats(shape) * sizeof(float);
+    return (size_t)state_offset(shape, useful_threads(shape, threads)) * sizeof(float);
 }
