@@ -83,10 +83,11 @@ def command_line(side: str, case: Case, steps: int, args: argparse.Namespace) ->
 
 
 def run(side: str, case: Case, steps: int, into: Samples, args: argparse.Namespace) -> None:
-    """Add one run's figures. One that passes --run-seconds is ended once it has a timed step."""
+    """Add one run's figures. It is ended once its steps, compiling apart, pass --run-seconds."""
     threads = str(max(1, CORES // (case.dp * case.tp)))
     environment = os.environ | {"OMP_NUM_THREADS": threads, "TESSERA_THREADS": threads}
-    start, seen = time.perf_counter(), 0
+    start = time.perf_counter()
+    seconds: list[float] = []
     with (
         tempfile.TemporaryFile("w+") as errors,
         subprocess.Popen(
@@ -99,19 +100,20 @@ def run(side: str, case: Case, steps: int, into: Samples, args: argparse.Namespa
     ):
         assert job.stdout is not None
         for record in (json.loads(line) for line in job.stdout if line.startswith('{"step"')):
-            seen += 1
+            elapsed = time.perf_counter() - start
+            seconds.append(record["seconds"])
             into.peak_mb = max(into.peak_mb, record["peak_rss_mb"])
-            if seen == 1:
-                into.startups.append(time.perf_counter() - start)
+            if len(seconds) == 1:
+                into.startups.append(elapsed)
                 into.first_loss = record["loss"]
-            if seen > args.warm:
-                into.seconds.append(record["seconds"])
-                if seen < steps and time.perf_counter() - start > args.run_seconds:
-                    job.send_signal(signal.SIGTERM)
-                    return
-        if job.wait() != 0 or seen < steps:
-            errors.seek(0)
-            sys.exit(f"{side} failed on {case.mesh} in {case.dtype}:\n{errors.read()[-4000:]}")
+            if len(seconds) < steps and sum(seconds[side == "compiled" :]) > args.run_seconds:
+                job.send_signal(signal.SIGTERM)
+                break
+        else:
+            if job.wait() != 0 or len(seconds) < steps:
+                errors.seek(0)
+                sys.exit(f"{side} failed on {case.mesh} in {case.dtype}:\n{errors.read()[-4000:]}")
+    into.seconds += seconds[min(args.warm, len(seconds) - 1) :]
 
 
 def compare(case: Case, sides: list[str], steps: int, args: argparse.Namespace) -> Results:
@@ -181,13 +183,13 @@ def step_gflop(model: Path, args: argparse.Namespace) -> float:
 
 def print_limits(table: dict[Case, Results], args: argparse.Namespace) -> None:
     """2x1 against the time of its matrix products alone, and against one unsharded process."""
-    rows = []
+    rows, rates = [], onednn_gflops(args)
     for case in (case for case in table if case.mesh == "2x1"):
         alone, sharded = Samples(), Samples()
         for _ in range(args.rounds):
             run("tessera", Case(case.model, "1x1", case.dtype), args.steps, alone, args)
             run("tessera", case, args.steps, sharded, args)
-        floor = step_gflop(case.model, args) / onednn_gflops(case.dtype, args)
+        floor = step_gflop(case.model, args) / rates[case.dtype]
         rows.append(
             [
                 case.dtype,
@@ -203,15 +205,12 @@ def print_limits(table: dict[Case, Results], args: argparse.Namespace) -> None:
     )
 
 
-def onednn_gflops(dtype: str, args: argparse.Namespace) -> float:
-    """Plain oneDNN's median rate on one core, times the cores. Its f32 rate if it has no bf16."""
-    output = subprocess.check_output([args.build / "tests" / "bin" / "bench_gemm", "1"], text=True)
-    records = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    for wanted in (dtype, "f32"):
-        rates = [r["onednn_gflops"] for r in records if r["dtype"] == wanted and r["onednn_gflops"]]
-        if rates:
-            return float(statistics.median(rates) * CORES)
-    sys.exit("bench_gemm gave no rate")
+def onednn_gflops(args: argparse.Namespace) -> dict[str, float]:
+    """By dtype: plain oneDNN's rate on one core over a step's products, times the cores."""
+    program = args.build / "tests" / "bin" / "bench_gemm"
+    output = subprocess.check_output([program, "--threads", "1"], text=True)
+    records = [json.loads(line) for line in output.splitlines()]
+    return {r["dtype"]: r["onednn_gflops"] * CORES for r in records if r["product"] == "step"}
 
 
 def print_overheads(table: dict[Case, Results], tiny: Path, args: argparse.Namespace) -> None:
@@ -274,7 +273,7 @@ def parse_args() -> argparse.Namespace:
     )
     for flag, count in {"batch": 4, "seq": 256, "rounds": 2, "steps": 7, "warm": 2}.items():
         parser.add_argument(f"--{flag}", type=int, default=count)
-    parser.add_argument("--run-seconds", type=float, default=120, help="cut slower runs short")
+    parser.add_argument("--run-seconds", type=float, default=30, help="cut slower runs short")
     parser.add_argument("--steps-only", action="store_true", help="print the first table alone")
     parser.add_argument("--chart", type=Path, help="draw the first table into this file")
     return parser.parse_args()
