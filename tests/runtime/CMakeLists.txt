@@ -1,4 +1,5 @@
-tess_add_suite(runtime SOURCES main.c context.c group.c mesh.c RANKS 1 4 6 STANDIN_RANKS 2)
+tess_add_suite(runtime SOURCES main.c context.c group.c mesh.c RANKS 1 4 6 STANDIN_RANKS 2
+               LIBRARIES tess_allocation_faults)
 
 add_executable(stuck_rank stuck_rank.c)
 target_link_libraries(stuck_rank PRIVATE tessera)

@@ -1,5 +1,6 @@
 /* Contexts: settings, communicators, memory, failure and the trace. */
 #include "tests/runtime/suite.h"
+#include "tests/support/allocation_faults.h"
 
 #include <jansson.h>
 #include <stdlib.h>
@@ -121,4 +122,25 @@ void the_trace_shows_every_stream_of_every_rank(void **state) {
     EXPECT(count_records(records, "M", "side") == test_size());
     EXPECT(count_records(records, "M", "rank 0") == 1);
     json_decref(trace);
+}
+
+static tess_status set_up_a_job(void *trace_path) {
+    const tess_context_opts opts = TESS_CONTEXT_OPTS(.trace_path = trace_path);
+    const tess_axis axes[] = {{"dp", 2}, {"tp", 2}};
+    tess_context *context;
+    tess_mesh *mesh = NULL, *turned = NULL;
+    tess_group *pair;
+    tess_status status = tess_context_create(&opts, &context);
+    if (status == TESS_OK) status = tess_mesh_create(context, axes, 2, NULL, &mesh);
+    if (status == TESS_OK) status = tess_mesh_slice(mesh, (const char *[]){"tp", "dp"}, 2, &turned);
+    if (status == TESS_OK) status = tess_group_split(tess_mesh_group(mesh), test_rank() % 3, &pair);
+    tess_mesh_release(&turned);
+    tess_mesh_release(&mesh);
+    const tess_status ended = tess_context_destroy(&context);
+    return status != TESS_OK ? status : ended;
+}
+
+void failing_any_allocation_fails_all_ranks(void **state) {
+    NEED_RANKS(4);
+    fail_each_allocation(set_up_a_job, (void *)test_path("trace.json"));
 }

@@ -10,6 +10,7 @@
     X(memory_is_counted_and_can_be_the_callers)                                                    \
     X(a_failed_host_function_fails_the_context)                                                    \
     X(the_trace_shows_every_stream_of_every_rank)                                                  \
+    X(failing_any_allocation_fails_all_ranks)                                                      \
     X(one_ranks_failure_reaches_all)                                                               \
     X(host_exchanges_move_the_right_bytes)                                                         \
     X(all_to_all_takes_any_counts)                                                                 \
