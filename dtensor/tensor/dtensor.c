@@ -169,8 +169,8 @@ tess_status tess_dtensor_allocate(tess_mesh *mesh, const tess_layout *layout, te
                                                  tess_tensor_bytes(&dtensor->local), &data);
     if (status != TESS_OK) {
         tess_dtensor_release(out);
-        return tess_error_wrap(status, "a DTensor of shape %s",
-                               tess_shape_format(&layout->shape).text);
+        tess_error_wrap(status, "a DTensor of shape %s", tess_shape_format(&layout->shape).text);
+        return status;
     }
     dtensor->owns_storage = true;
     point_at(dtensor, data);

@@ -63,6 +63,7 @@ static tess_status move_once(tess_mesh *mesh, tess_status prepared, tess_endpoin
     tess_stream *stream = tess_context_stream(tess_mesh_context(mesh));
     tess_redistribution *plan = NULL;
     TESS_TRY(tess_plan_create(mesh, prepared, from, to, what, &plan));
+    if (prepared != TESS_OK) return prepared; /* for static analysis: planning has failed on it */
     tess_status status =
         tess_program_run(plan, stream, from.dtensor->local.data, to.dtensor->local.data);
     if (status == TESS_OK) status = tess_stream_sync(stream);

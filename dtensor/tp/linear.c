@@ -29,6 +29,9 @@ static tess_status open_layer(layer *l, tess_tp *tp, const tess_tp_linear *args,
     *l = (layer){.tp = tp, .is_column = is_column, .tokens = TESS_ANY_SIZE};
     TESS_TRY(TESS_IMPORT(tess_tp_linear, &l->args, args));
     TESS_TRY(tess_tp_check_weight(tp, l->args.weight, is_column ? 0 : 1));
+    if (!is_column && tess_tp_replicates_parts(tp, &l->args.weight->layout)) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "the sum over ranks would repeat a replicated part");
+    }
     const tess_tensor *weight = &l->args.weight->local;
     l->dtype = weight->dtype;
     l->outputs = weight->shape.dims[0];
@@ -115,6 +118,15 @@ static tess_status check_backward(layer *l) {
     return check_param_grad(l, args->bias_grad, 1, l->outputs, "bias_grad", &l->bias_grad);
 }
 
+static tess_status check_call(layer *l, tess_tp *tp, const tess_tp_linear *args,
+                              tess_tp_style style, tess_status (*check_pass)(layer *),
+                              const char *call) {
+    tess_status status = open_layer(l, tp, args, style == TESS_TP_COLUMN);
+    if (status == TESS_OK) status = check_pass(l);
+    if (status != TESS_OK) tess_error_wrap(status, "%s", call);
+    return status;
+}
+
 typedef enum product_form { A_B, A_BT, AT_B } product_form; /* T marks the transposed operand */
 
 static tess_status multiply(const layer *l, tess_rows c, bool add, product_form form, tess_rows a,
@@ -160,9 +172,7 @@ static tess_status all_tokens(const layer *l, tess_rows outer, tess_rows *all) {
 
 tess_status tess_tp_column_forward(tess_tp *tp, const tess_tp_linear *args) {
     layer l;
-    tess_status status = open_layer(&l, tp, args, true);
-    if (status == TESS_OK) status = check_forward(&l);
-    if (status != TESS_OK) return tess_error_wrap(status, "%s", __func__);
+    TESS_TRY(check_call(&l, tp, args, TESS_TP_COLUMN, check_forward, __func__));
     tess_rows x;
     TESS_TRY(all_tokens(&l, l.input, &x));
     TESS_TRY(multiply(&l, l.output.rows, l.output.add, A_BT, x, l.weight));
@@ -199,17 +209,13 @@ static tess_status overlapped_backward(const layer *l) {
 
 tess_status tess_tp_column_backward(tess_tp *tp, const tess_tp_linear *args) {
     layer l;
-    tess_status status = open_layer(&l, tp, args, true);
-    if (status == TESS_OK) status = check_backward(&l);
-    if (status != TESS_OK) return tess_error_wrap(status, "%s", __func__);
+    TESS_TRY(check_call(&l, tp, args, TESS_TP_COLUMN, check_backward, __func__));
     return communicates(&l) ? overlapped_backward(&l) : local_backward(&l, l.output_grad);
 }
 
 tess_status tess_tp_row_forward(tess_tp *tp, const tess_tp_linear *args) {
     layer l;
-    tess_status status = open_layer(&l, tp, args, false);
-    if (status == TESS_OK) status = check_forward(&l);
-    if (status != TESS_OK) return tess_error_wrap(status, "%s", __func__);
+    TESS_TRY(check_call(&l, tp, args, TESS_TP_ROW, check_forward, __func__));
     if (!communicates(&l)) {
         TESS_TRY(multiply(&l, l.output.rows, l.output.add, A_BT, l.input, l.weight));
         return tp->rank == 0 ? add_bias(&l) : TESS_OK; /* one term of the sum carries it */
@@ -222,9 +228,7 @@ tess_status tess_tp_row_forward(tess_tp *tp, const tess_tp_linear *args) {
 
 tess_status tess_tp_row_backward(tess_tp *tp, const tess_tp_linear *args) {
     layer l;
-    tess_status status = open_layer(&l, tp, args, false);
-    if (status == TESS_OK) status = check_backward(&l);
-    if (status != TESS_OK) return tess_error_wrap(status, "%s", __func__);
+    TESS_TRY(check_call(&l, tp, args, TESS_TP_ROW, check_backward, __func__));
     tess_rows dy;
     TESS_TRY(all_tokens(&l, l.output_grad, &dy));
     return local_backward(&l, dy);

@@ -178,12 +178,7 @@ const tess_layout *tess_tp_plan_layout(const tess_tp_plan *plan, int64_t index) 
 
 static bool has_partial_grads(const planned_param *param, const tess_tp *tp) {
     if (param->style == TESS_TP_SEQUENCE) return tp->sequence_parallel;
-    if (param->style == TESS_TP_COLUMN) {
-        for (int32_t i = 0; i < param->layout.part_count; i++) {
-            if (param->parts[i].replicate && param->parts[i].groups < tp->size) return true;
-        }
-    }
-    return param->style == TESS_TP_SHARED;
+    return param->style == TESS_TP_SHARED || tess_tp_replicates_parts(tp, &param->layout);
 }
 
 tess_status tess_tp_plan_dtensor(const tess_tp_plan *plan, int64_t index, const tess_tp *tp,

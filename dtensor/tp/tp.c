@@ -157,10 +157,18 @@ tess_status tess_tp_check_weight(const tess_tp *tp, const tess_dtensor *weight, 
                      tess_shape_format(&layout->shape).text);
 }
 
+bool tess_tp_replicates_parts(const tess_tp *tp, const tess_layout *layout) {
+    if (layout->placements[0].kind != TESS_PLACE_SHARD_PARTS) return false;
+    for (int32_t i = 0; i < layout->part_count; i++) {
+        if (layout->parts[i].replicate && layout->parts[i].groups < tp->size) return true;
+    }
+    return false;
+}
+
 tess_status tess_tp_vocabulary(const tess_tp *tp, const tess_dtensor *weight, tess_span *rows) {
     TESS_TRY(tess_tp_check_weight(tp, weight, 0));
     const tess_layout *layout = &weight->layout;
-    if (layout->part_count > 1 || (layout->part_count == 1 && layout->parts[0].replicate)) {
+    if (layout->part_count > 1 || tess_tp_replicates_parts(tp, layout)) {
         return TESS_FAIL(TESS_ERR_ARGUMENT, "a vocabulary cannot be fused or replicated");
     }
     rows->begin = weight->sharded.piece_count > 0 ? weight->pieces[0].box.start[0] : 0;

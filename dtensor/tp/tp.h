@@ -49,6 +49,9 @@ tess_status tess_tp_ids(const tess_tp *tp, const tess_tensor *ids, const char *w
 /* Checks that `weight` is a matrix on the mesh of `tp`, cut along `dim`. */
 tess_status tess_tp_check_weight(const tess_tp *tp, const tess_dtensor *weight, int32_t dim);
 
+/* Whether cutting the layout by its parts leaves several ranks of `tp` with the same elements. */
+bool tess_tp_replicates_parts(const tess_tp *tp, const tess_layout *layout);
+
 /* Checks a weight of style VOCABULARY, and finds the rows that this rank holds. */
 tess_status tess_tp_vocabulary(const tess_tp *tp, const tess_dtensor *weight, tess_span *rows);
 

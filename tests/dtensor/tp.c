@@ -327,6 +327,14 @@ static void layers_refuse_what_does_not_fit(void **state) {
     EXPECT_ERROR(tess_tp_loss_read(loss, NULL, NULL), TESS_ERR_STATE, "tess_tp_loss_end");
     tess_tp_loss_release(&loss);
 
+    const tess_part shared = {NULL, 2, 0, 1, true};
+    const tess_layout repeated = {TESS_SHAPE(3, 2), {TESS_SHARD_PARTS}, &shared, 1, 1};
+    tess_dtensor *row = NULL;
+    ALL_OK(tess_dtensor_from_local(tess_tp_mesh(tp), &repeated, &long_x, NULL, &row));
+    EXPECT_ERROR(tess_tp_row_forward(tp, &(tess_tp_linear)TESS_TP_LINEAR(.weight = row)),
+                 TESS_ERR_ARGUMENT, "replicated part");
+    tess_dtensor_release(&row);
+
     EXPECT_OK(tess_dtensor_bind(weight, NULL));
     EXPECT_ERROR(tess_tp_column_forward(tp, &args), TESS_ERR_STATE, "without storage");
     tess_dtensor_release(&weight);
