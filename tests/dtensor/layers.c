@@ -208,8 +208,8 @@ static void check_block(const setting *s, const void *model) {
     /* Back to back, so that a missing wait lets one call spoil another's workspace. */
     const tess_stats before = current_stats();
     EXPECT_OK(tess_tp_row_forward(s->tp, &out));
-    EXPECT_OK(tess_tp_column_backward(s->tp, &in));
     EXPECT_OK(tess_tp_row_backward(s->tp, &out));
+    EXPECT_OK(tess_tp_column_backward(s->tp, &in));
     EXPECT(current_stats().allocations == before.allocations);
     EXPECT(test_size() > 1 || current_stats().collectives == before.collectives);
 

@@ -96,8 +96,8 @@ static void count_host_waits(void *user, const tess_issue *issue) {
 static void plans_run_again_on_any_stream_without_allocating_or_waiting(void **state) {
     enum { RUNS = 8 };
     tess_mesh *mesh = test_mesh(2, 2);
-    const tess_layout before = {TESS_SHAPE(9, 7), {TESS_SHARD(0), TESS_SHARD(1)}};
-    const tess_layout after = {TESS_SHAPE(9, 7), {TESS_SHARD(1), TESS_SHARD(0)}};
+    const tess_layout before = {TESS_SHAPE(9, 7), {TESS_SHARD(0), TESS_SHARD(0)}};
+    const tess_layout after = {TESS_SHAPE(9, 7), {TESS_SHARD(1), TESS_SHARD(1)}};
     tess_dtensor *from[RUNS], *to[RUNS];
     for (int i = 0; i < RUNS; i++) {
         from[i] = counting_dtensor(mesh, &before, TESS_F32);
