@@ -22,12 +22,13 @@ lint_format() {
 }
 
 # Every C and C++ file that the build compiles. CUDA sources come in as their copies for the kernel
-# harness, and of the copies of a vectorised source one is enough.
+# harness, and of the copies of a vectorised source one is enough. Each gets a process of its own,
+# since clang-tidy 14 misreads va_start in any file but its first.
 lint_tidy() {
     need_packages libomp-dev
     sed -n 's/^ *"file": "\(.*\)",\{0,1\}$/\1/p' "$build/compile_commands.json" | sort -u |
         grep -Ev '\.cu$|/isa/.*_(baseline|avx512)\.c$' |
-        xargs -d '\n' -P "$(nproc)" -n 4 "$(clang_tool clang-tidy)" -p "$build" --quiet \
+        xargs -d '\n' -P "$(nproc)" -n 1 "$(clang_tool clang-tidy)" -p "$build" --quiet \
             --config-file=.clang-tidy 2> >(grep -v 'warnings\? generated\.$' >&2)
 }
 
