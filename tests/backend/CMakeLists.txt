@@ -3,7 +3,7 @@ tess_add_suite(backend_kernels SOURCES kernels.c buffers.c elementwise.c optimiz
                products.c
                RANKS 1 DELAYED_RANKS 1 STANDIN_RANKS 1)
 tess_add_suite(backend_collectives SOURCES collectives.c streams.c buffers.c
-               RANKS 1 2 3 4 6 DELAYED_RANKS 3 STANDIN_RANKS 2 3)
+               RANKS 1 2 4 6 DELAYED_RANKS 3 STANDIN_RANKS 2 3)
 
 # The CPU back end's other code paths. An ISA that the machine lacks falls to the next.
 foreach(isa baseline avx2)
@@ -15,8 +15,27 @@ tess_add_test(backend_kernels.onednn ENV TESSERA_GEMM=onednn
 tess_add_test(backend_kernels.6_threads
               ENV TESSERA_GEMM=packed TESSERA_THREADS=6 OMP_WAIT_POLICY=passive
               COMMAND $<TARGET_FILE:test_backend_kernels>)
+foreach(n 2 3)
+  tess_add_test(backend_collectives.window.${n} RANKS ${n} ENV TESSERA_SHM=window
+                COMMAND $<TARGET_FILE:test_backend_collectives>)
+endforeach()
 tess_add_test(backend_collectives.mpi.2 RANKS 2 ENV TESSERA_SHM=0
               COMMAND $<TARGET_FILE:test_backend_collectives>)
 tess_add_test(backend_collectives.mpi.5 RANKS 5 LABELS threads
               ENV TESSERA_SHM=0 TESSERA_STREAMS=threads
               COMMAND $<TARGET_FILE:test_backend_collectives>)
+
+# What only the CPU back end promises. The wrapped calls fake hosts and faults, and count.
+tess_add_suite(backend_cpu SOURCES cpu.c cpu_streams.c cpu_gemm.c wrappers.c buffers.c products.c
+               RANKS 3 LABELS threads)
+foreach(name calloc posix_memalign mmap posix_fallocate process_vm_readv pthread_create
+             MPI_Comm_split_type MPI_Query_thread MPI_Isend dnnl_primitive_create
+             dnnl_primitive_execute)
+  target_link_options(test_backend_cpu PRIVATE LINKER:--wrap=${name})
+endforeach()
+
+tess_add_suite(backend_huge SOURCES huge.c RANKS 2 LABELS slow)
+tess_add_test(backend_huge.mpi.2 RANKS 2 LABELS slow ENV TESSERA_SHM=0
+              COMMAND $<TARGET_FILE:test_backend_huge>)
+tess_add_test(backend_huge.window.2 RANKS 2 LABELS slow ENV TESSERA_SHM=window
+              COMMAND $<TARGET_FILE:test_backend_huge>)

@@ -1,4 +1,4 @@
-/* The tests of the two suites that run on both back ends, as lists for X(name). */
+/* The tests that are not in the file of their suite's main, as lists for X(name). */
 #ifndef TESS_TESTS_BACKEND_CASES_H
 #define TESS_TESTS_BACKEND_CASES_H
 
@@ -51,6 +51,20 @@
     X(timed_events_measure_the_work_between_them)                                                  \
     X(a_failing_function_fails_the_context)
 
+#define CPU_STREAM_TESTS(X)                                                                        \
+    X(threads_leave_the_host_free)                                                                 \
+    X(a_held_stream_shows_a_missing_wait)                                                          \
+    X(communication_gets_a_thread_between_hosts)                                                   \
+    X(streams_stay_inline_without_mpi_threads)                                                     \
+    X(only_waits_for_communication_are_exposed)                                                    \
+    X(a_steady_step_allocates_nothing)
+
+#define CPU_GEMM_TESTS(X)                                                                          \
+    X(onednn_primitives_are_cached)                                                                \
+    X(a_wrong_onednn_is_not_used)                                                                  \
+    X(an_unknown_gemm_setting_is_refused)                                                          \
+    X(the_thread_count_changes_no_bit)
+
 #define DECLARE_TEST(name) void name(void **state);
 #define LIST_TEST(name) RANK_TEST(name),
 
@@ -59,5 +73,7 @@ OPTIMIZER_TESTS(DECLARE_TEST)
 LAYER_TESTS(DECLARE_TEST)
 GEMM_TESTS(DECLARE_TEST)
 STREAM_TESTS(DECLARE_TEST)
+CPU_STREAM_TESTS(DECLARE_TEST)
+CPU_GEMM_TESTS(DECLARE_TEST)
 
 #endif

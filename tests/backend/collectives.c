@@ -119,8 +119,6 @@ static void reductions_in_every_type(void **state) {
     const tess_reduce_op ops[] = {TESS_SUM, TESS_MAX, TESS_MIN};
     for (tess_dtype dtype = TESS_F32; dtype <= TESS_BOOL; dtype++) {
         if (dtype == TESS_F8_E4M3 || dtype == TESS_F8_E5M2) continue;
-        /* NCCL has no 16-bit integers. */
-        if (test_device() == TESS_DEVICE_CUDA && (dtype == TESS_I16 || dtype == TESS_U16)) continue;
         for (size_t i = dtype == TESS_BOOL; i < TESS_COUNT_OF(ops); i++) {
             check(world(), (tess_collective){TESS_ALL_REDUCE, dtype, ops[i], .numel = 1061}, i % 2);
             check(world(), (tess_collective){TESS_REDUCE_SCATTER, dtype, ops[i], .numel = 37},
@@ -130,7 +128,7 @@ static void reductions_in_every_type(void **state) {
 }
 
 static void every_rank_gets_the_same_bits_every_time(void **state) {
-    enum { NUMEL = 5003 };
+    enum { NUMEL = 50021 };
     for (int i = 0; i < COMPUTE_TYPES; i++) {
         const tess_dtype dtype = compute_types[i];
         const buffer x = buffer_of_noise(dtype, (uint64_t)test_rank(), NUMEL, 0);
@@ -169,6 +167,20 @@ static void a_batch_mixes_kinds_types_and_sizes(void **state) {
     }
     EXPECT_OK(tess_group_run(world(), test_stream(), batch, COUNT));
     memset(batch, 0, COUNT * sizeof *batch); /* the back end has its own copy */
+    for (int i = 0; i < COUNT; i++) expect_result(&plans[i]);
+}
+
+static void a_batch_holds_many_large_operations(void **state) {
+    enum { COUNT = 130, NUMEL = 4099 };
+    if (test_size() > 2) test_skip(__FILE__, __LINE__);
+    planned *plans = test_host(COUNT * sizeof *plans);
+    tess_collective batch[COUNT];
+    for (int i = 0; i < COUNT; i++) {
+        plans[i] =
+            plan(world(), (tess_collective){TESS_ALL_GATHER, TESS_F64, .numel = NUMEL + i}, true);
+        batch[i] = plans[i].op;
+    }
+    EXPECT_OK(tess_group_run(world(), test_stream(), batch, COUNT));
     for (int i = 0; i < COUNT; i++) expect_result(&plans[i]);
 }
 
@@ -257,6 +269,7 @@ int main(void) {
                                        RANK_TEST(reductions_in_every_type),
                                        RANK_TEST(every_rank_gets_the_same_bits_every_time),
                                        RANK_TEST(a_batch_mixes_kinds_types_and_sizes),
+                                       RANK_TEST(a_batch_holds_many_large_operations),
                                        RANK_TEST(messages_of_a_pair_match_in_order),
                                        RANK_TEST(ranks_with_no_messages_pass_an_empty_batch),
                                        RANK_TEST(groups_follow_their_own_order_of_ranks),

@@ -88,17 +88,29 @@ static tess_status choose_mode(const tess_context *context, tess_stream_mode *mo
                      "with; use MPI_Init_thread, or the auto or inline stream mode");
 }
 
+static tess_status choose_sharing(tess_sharing *sharing) {
+    const char *setting = getenv("TESSERA_SHM");
+    *sharing = TESS_SHARING_DIRECT;
+    if (!setting || !*setting || strcmp(setting, "1") == 0) return TESS_OK;
+    *sharing = strcmp(setting, "window") == 0 ? TESS_SHARING_WINDOW : TESS_SHARING_NONE;
+    if (*sharing == TESS_SHARING_WINDOW || strcmp(setting, "0") == 0) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_ARGUMENT, "TESSERA_SHM is '%s', not 0, 1 or window", setting);
+}
+
 static tess_status cpu_open(tess_context *context) {
     static const char *const isas[] = {"baseline", "avx2", "avx512"};
     static const char *const modes[] = {"threads for communication", "inline", "threads",
                                         "delayed"};
     tess_stream_mode mode;
     TESS_TRY(choose_mode(context, &mode));
+    tess_sharing sharing;
+    TESS_TRY(choose_sharing(&sharing));
     tess_gemm_paths gemm_paths;
     TESS_TRY(tess_gemm_choose_paths(&gemm_paths));
     tess_cpu *cpu;
     TESS_TRY(TESS_NEW(cpu, 1));
     cpu->mode = mode;
+    cpu->sharing = sharing;
     cpu->gemm_paths = gemm_paths;
     context->impl = cpu;
 

@@ -8,9 +8,17 @@
 
 #define TESS_CACHE_LINE_BYTES 64
 
+/* The most that ranks of one host may use; TESSERA_SHM. */
+typedef enum tess_sharing {
+    TESS_SHARING_NONE,
+    TESS_SHARING_WINDOW,
+    TESS_SHARING_DIRECT /* also reads of each other's memory */
+} tess_sharing;
+
 /* A context's `impl`. */
 typedef struct tess_cpu {
     tess_stream_mode mode; /* AUTO only if communication streams get threads */
+    tess_sharing sharing;
     tess_queue_pool queues;
     tess_gemm_paths gemm_paths;
     atomic_int_fast64_t exposed_nanoseconds;

@@ -88,6 +88,7 @@ static bool is_message(const tess_collective *op) {
 
 static tess_status run_batch(const batch_header *header, const tess_collective *batch) {
     tess_transport *transport = header->transport;
+    transport->background = !header->exposed;
     const double start = tess_clock_seconds();
     const tess_status status =
         is_message(batch) ? tess_messages_run(transport, batch, header->count, header->what)

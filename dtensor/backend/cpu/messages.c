@@ -4,17 +4,17 @@
  * summation, know no bf16, and could not tell which rank is missing. */
 #include "dtensor/backend/cpu/transport.h"
 
+#include <math.h>
 #include <sched.h>
-#include <stdlib.h>
 #include <time.h>
 
 #define STAGING_BYTES (4 << 20) /* in each direction */
 #define SMALLEST_LANE_BYTES (64 << 10)
 #define LARGEST_MESSAGE_BYTES ((size_t)1 << 30)
 
-/* MPI advances only while it is polled. A wait polls without a break at first, then with naps. */
 #define EAGER_SECONDS 2e-3
-#define NAP_NANOSECONDS 50000
+#define SHORTEST_NAP_SECONDS 10e-6
+#define LONGEST_NAP_SECONDS 250e-6
 
 enum { TAG_ROUND, TAG_MESSAGE };
 
@@ -35,6 +35,18 @@ static tess_status time_out(const tess_transport *transport, const char *what) {
                      transport->group->ranks[missing % transport->control->size]);
 }
 
+/* MPI advances only while it is polled. A thread that shares its core with computation naps from
+ * the start: after a yield it would not get the core back for a whole time slice. */
+static void pause_polling(const tess_transport *transport, double waited_seconds) {
+    if (!transport->background && waited_seconds < EAGER_SECONDS) {
+        sched_yield();
+        return;
+    }
+    const double seconds = fmin(SHORTEST_NAP_SECONDS + waited_seconds / 8, LONGEST_NAP_SECONDS);
+    const struct timespec nap = {.tv_nsec = (long)(seconds * 1e9)};
+    nanosleep(&nap, NULL);
+}
+
 /* Waits for any request. *index is MPI_UNDEFINED if none is left. */
 static tess_status wait_for_any(const tess_transport *transport, int *index, int *received_bytes,
                                 const char *what) {
@@ -53,12 +65,7 @@ static tess_status wait_for_any(const tess_transport *transport, int *index, int
         TESS_TRY(tess_context_status(context));
         const double waited = tess_clock_seconds() - start;
         if (waited > context->opts.timeout_seconds) return time_out(transport, what);
-        if (waited > EAGER_SECONDS) {
-            const struct timespec nap = {.tv_nsec = NAP_NANOSECONDS};
-            nanosleep(&nap, NULL);
-        } else {
-            sched_yield();
-        }
+        pause_polling(transport, waited);
     }
 }
 

@@ -3,8 +3,6 @@
 #include "dtensor/backend/cpu/simd.h"
 #include "dtensor/backend/cpu/transport.h"
 
-#include <string.h>
-
 #define MOST_PIECES 256
 #define PIECE_ALIGNMENT 16
 
@@ -34,10 +32,10 @@ typedef struct extent {
     size_t offset, bytes;
 } extent;
 
-static int32_t route_of(const tess_collective *op, int32_t size) {
+static int32_t route_of(const tess_collective *op) {
     if (op->kind == TESS_BROADCAST) return op->peer;
     if (op->kind == TESS_REDUCE_SCATTER) return TESS_ROUTE_TO_EACH;
-    if (op->kind == TESS_ALL_GATHER || size == 2) return TESS_ROUTE_TO_ALL;
+    if (op->kind == TESS_ALL_GATHER) return TESS_ROUTE_TO_ALL;
     const bool small = (size_t)op->numel * tess_dtype_bytes(op->dtype) <= SMALL_ALL_REDUCE_BYTES;
     return small ? TESS_ROUTE_TO_ALL : TESS_ROUTE_TO_EACH;
 }
@@ -64,8 +62,8 @@ static extent locate(const round_state *r, const piece *p, int32_t run) {
     return (extent){(size_t)begin * width, (size_t)(end - begin) * width};
 }
 
-static void move(void *dst, const void *src, size_t bytes) {
-    if (dst != src) memcpy(dst, src, bytes);
+static void move(const round_state *r, void *dst, const void *src, size_t bytes) {
+    if (dst != src) r->simd->copy(dst, src, bytes);
 }
 
 static char *send_at(const piece *p, extent at) {
@@ -98,18 +96,19 @@ static void pack(const round_state *r, const piece *p) {
     for (int32_t lane = 0; lane < (to_each ? r->size : 1); lane++) {
         if (to_each && lane == r->rank) continue;
         const extent from = locate(r, p, lane);
-        move(r->transport->out[lane] + p->lane_offset, send_at(p, from), from.bytes);
+        move(r, r->transport->out[lane] + p->lane_offset, send_at(p, from), from.bytes);
+    }
+    if (p->op->kind == TESS_ALL_GATHER) {
+        const extent own = locate(r, p, r->rank);
+        move(r, recv_at(p, own), send_at(p, locate(r, p, 0)), own.bytes);
     }
 }
 
 static void gather(const round_state *r, const piece *p) {
     for (int32_t peer = 0; peer < r->size; peer++) {
         const extent to = locate(r, p, peer);
-        if (peer != r->rank) {
-            move(recv_at(p, to), r->transport->in[peer] + p->lane_offset, to.bytes);
-        } else if (p->op->kind == TESS_ALL_GATHER) {
-            move(recv_at(p, to), send_at(p, locate(r, p, 0)), to.bytes);
-        }
+        if (peer == r->rank) continue;
+        move(r, recv_at(p, to), r->transport->in[peer] + p->lane_offset, to.bytes);
     }
 }
 
@@ -133,7 +132,7 @@ static void unpack(const round_state *r, const piece *p) {
         const extent at = locate(r, p, 0);
         const char *from =
             r->route == r->rank ? send_at(p, at) : r->transport->in[r->route] + p->lane_offset;
-        move(recv_at(p, at), from, at.bytes);
+        move(r, recv_at(p, at), from, at.bytes);
     } else {
         reduce(r, p);
     }
@@ -152,7 +151,7 @@ static tess_status share_reduced(const round_state *r) {
     for (const piece *p = r->pieces; p < r->pieces + r->count; p++) {
         if (!is_split(r, p->op)) continue;
         const extent own = locate(r, p, r->rank);
-        move(transport->out[0] + p->lane_offset, recv_at(p, own), own.bytes);
+        move(r, transport->out[0] + p->lane_offset, recv_at(p, own), own.bytes);
     }
     TESS_TRY(transport->ops->exchange(transport, TESS_ROUTE_TO_ALL, bytes, r->what));
     for (const piece *p = r->pieces; p < r->pieces + r->count; p++) {
@@ -208,12 +207,13 @@ tess_status tess_rounds_run(tess_transport *transport, const tess_collective *ba
     for (r.route = TESS_ROUTE_TO_EACH; r.route < r.size;) {
         int32_t next_route = r.size;
         for (int32_t i = 0; i < count; i++) {
-            const int32_t route = route_of(&batch[i], r.size);
+            if (tess_direct_takes(transport, &batch[i])) continue;
+            const int32_t route = route_of(&batch[i]);
             if (route == r.route) TESS_TRY(add_operation(&r, &batch[i]));
             if (route > r.route && route < next_route) next_route = route;
         }
         TESS_TRY(flush(&r));
         r.route = next_route;
     }
-    return TESS_OK;
+    return tess_direct_run(transport, batch, count, what);
 }

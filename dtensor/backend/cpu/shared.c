@@ -2,24 +2,30 @@
  *
  * Rounds alternate between the outboxes. A member announces a round only after it has read all of
  * the one before, so once everybody has announced round r, the outboxes of r - 1 are free and one
- * barrier a round is enough.
+ * barrier a round is enough. A pair swaps two outboxes instead: each writes where it has just read,
+ * to lines that are in its cache already.
  *
  * The window is a memfd that the others open through /proc. It has no name, so nothing outlives
  * the job however that ends, and it does not count against a small /dev/shm. Its pages are reserved
  * up front, so a shortage is an error here and never a SIGBUS later. */
 #include "dtensor/backend/cpu/transport.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
+#define SETTING_UP "sharing memory for a group"
 #define OUTBOX_BYTES (256 << 10)
 #define SMALLEST_LANE_BYTES 4096
 #define SPIN_SECONDS 200e-6
@@ -30,13 +36,17 @@ typedef struct notice {
     _Alignas(2 * TESS_CACHE_LINE_BYTES) atomic_uint rounds; /* announced so far; the futex */
     atomic_uint sleepers;
     atomic_bool gone;
+    atomic_int core;       /* where it last ran */
     uint64_t signature[2]; /* of the round in each outbox */
+    pid_t pid;
+    const void *self; /* this field's address in the member's own mapping */
 } notice;
 
 typedef struct window {
     notice *notices; /* the mapping's start; the outboxes follow */
     size_t bytes, outbox_bytes;
     uint32_t rounds;
+    void *read_lanes;
 } window;
 
 /* How the others find the first member's memfd and know that it is the right file. */
@@ -48,7 +58,9 @@ typedef struct invitation {
 static char *outbox(const tess_transport *transport, int32_t member) {
     const window *w = transport->impl;
     char *first = (char *)(w->notices + transport->control->size);
-    return first + (2 * (size_t)member + w->rounds % 2) * w->outbox_bytes;
+    const size_t turn = w->rounds % 2;
+    if (transport->control->size == 2) return first + ((size_t)member ^ turn) * w->outbox_bytes;
+    return first + (2 * (size_t)member + turn) * w->outbox_bytes;
 }
 
 static void begin_round(tess_transport *transport, int32_t route) {
@@ -72,6 +84,9 @@ static bool has_arrived(const window *w, int32_t peer) {
 }
 
 static void spin(const window *w, int32_t peer, double until_seconds) {
+    /* A peer that shares this core cannot arrive while we hold it. */
+    if (atomic_load_explicit(&w->notices[peer].core, memory_order_relaxed) == sched_getcpu())
+        return;
     while (tess_clock_seconds() < until_seconds) {
         for (int i = 0; i < 16; i++) {
             if (has_arrived(w, peer)) return;
@@ -100,7 +115,7 @@ static tess_status wait_for(const tess_transport *transport, int32_t peer, const
     tess_context *context = transport->control->context;
     notice *theirs = &w->notices[peer];
     const double start = tess_clock_seconds();
-    if (!context->oversubscribed) spin(w, peer, start + SPIN_SECONDS);
+    if (!context->oversubscribed && !transport->background) spin(w, peer, start + SPIN_SECONDS);
     for (;;) {
         const bool gone = atomic_load(&theirs->gone);
         if (has_arrived(w, peer)) return TESS_OK;
@@ -119,6 +134,14 @@ static tess_status wait_for(const tess_transport *transport, int32_t peer, const
     }
 }
 
+tess_status tess_transport_mismatch(const tess_transport *transport, int32_t peer,
+                                    const char *what) {
+    return TESS_FAIL(TESS_ERR_MISMATCH,
+                     "%s: rank %d is in a collective of another kind or size; "
+                     "TESSERA_CHECK=1 shows which",
+                     what, transport->group->ranks[peer]);
+}
+
 static tess_status exchange(tess_transport *transport, int32_t route, size_t bytes,
                             const char *what) {
     window *w = transport->impl;
@@ -126,19 +149,46 @@ static tess_status exchange(tess_transport *transport, int32_t route, size_t byt
     notice *own = &w->notices[control->rank];
     const uint64_t signature = (uint64_t)(uint32_t)route << 32 | bytes;
     own->signature[w->rounds % 2] = signature;
+    atomic_store_explicit(&own->core, sched_getcpu(), memory_order_relaxed);
     atomic_store(&own->rounds, w->rounds + 1);
     wake_sleepers(own);
     for (int32_t peer = 0; peer < control->size; peer++) {
         TESS_TRY(wait_for(transport, peer, what));
         if (w->notices[peer].signature[w->rounds % 2] != signature) {
-            return TESS_FAIL(TESS_ERR_MISMATCH,
-                             "%s: rank %d is in a collective of another kind or size; "
-                             "TESSERA_CHECK=1 shows which",
-                             what, transport->group->ranks[peer]);
+            return tess_transport_mismatch(transport, peer, what);
         }
     }
     w->rounds++;
     return TESS_OK;
+}
+
+static bool read_memory(pid_t pid, char *dst, const char *src, size_t bytes) {
+    /* One call moves less than 2 GiB. */
+    while (bytes > 0) {
+        const struct iovec local = {dst, bytes};
+        const struct iovec remote = {(void *)src, bytes};
+        const ssize_t moved = process_vm_readv(pid, &local, 1, &remote, 1, 0);
+        if (moved <= 0) return false;
+        dst += moved;
+        src += moved;
+        bytes -= (size_t)moved;
+    }
+    return true;
+}
+
+static tess_status read_peer(const tess_transport *transport, int32_t peer, void *dst,
+                             const void *src, size_t bytes, const char *what) {
+    const window *w = transport->impl;
+    if (read_memory(w->notices[peer].pid, dst, src, bytes)) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_TRANSPORT, "%s: cannot read the buffer of rank %d: %s", what,
+                     transport->group->ranks[peer], strerror(errno));
+}
+
+static void free_window(window *w) {
+    if (!w) return;
+    if (w->notices) munmap(w->notices, w->bytes);
+    tess_cpu_pages_free(w->read_lanes, w->outbox_bytes);
+    free(w);
 }
 
 static void destroy(tess_transport *transport) {
@@ -146,8 +196,7 @@ static void destroy(tess_transport *transport) {
     notice *own = &w->notices[transport->control->rank];
     atomic_store(&own->gone, true);
     wake_sleepers(own);
-    munmap(w->notices, w->bytes);
-    free(w);
+    free_window(w);
 }
 
 static const tess_transport_ops shared_ops = {
@@ -155,6 +204,9 @@ static const tess_transport_ops shared_ops = {
 
 /* These two return a descriptor, or -1. */
 static int make_memory(size_t bytes, invitation *invite) {
+    /* Growing a file past this limit raises a signal instead of failing. */
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur < bytes) return -1;
     const int descriptor = memfd_create("tessera-window", MFD_CLOEXEC);
     if (descriptor < 0) return -1;
     struct stat info;
@@ -176,22 +228,29 @@ static int open_memory(const invitation *invite) {
     return open(path, O_RDWR | O_CLOEXEC);
 }
 
+static tess_sharing sharing_of(const tess_control *control) {
+    return ((const tess_cpu *)control->context->impl)->sharing;
+}
+
 /* Sets w->notices on every member or on none. */
 static tess_status map_window(const tess_control *control, window *w) {
-    const char *what = "sharing memory for a group";
-    const char *setting = getenv("TESSERA_SHM");
-    const bool wanted = !setting || strcmp(setting, "0") != 0;
+    const bool wanted = sharing_of(control) != TESS_SHARING_NONE;
     invitation invite = {0};
     int descriptor = control->rank == 0 && wanted ? make_memory(w->bytes, &invite) : -1;
     void *base = MAP_FAILED;
     tess_status status;
-    TESS_TRY_GOTO(tess_control_broadcast(control, &invite, sizeof invite, 0, what));
+    TESS_TRY_GOTO(tess_control_broadcast(control, &invite, sizeof invite, 0, SETTING_UP));
     if (control->rank != 0 && wanted) descriptor = open_memory(&invite);
     if (descriptor >= 0) {
         base = mmap(NULL, w->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
     }
     int mapped = base != MAP_FAILED;
-    TESS_TRY_GOTO(tess_control_all_reduce(control, &mapped, 1, MPI_INT, MPI_MIN, what));
+    if (mapped) {
+        notice *own = (notice *)base + control->rank;
+        own->pid = getpid();
+        own->self = &own->self;
+    }
+    TESS_TRY_GOTO(tess_control_all_reduce(control, &mapped, 1, MPI_INT, MPI_MIN, SETTING_UP));
     if (mapped) w->notices = base;
 cleanup:
     if (descriptor >= 0) close(descriptor);
@@ -199,26 +258,45 @@ cleanup:
     return status;
 }
 
+/* Whether every member can read every other's memory, which Yama or a container may forbid. */
+static tess_status try_reading(const tess_control *control, const window *w, int *allowed) {
+    *allowed = sharing_of(control) == TESS_SHARING_DIRECT;
+    for (const notice *theirs = w->notices; *allowed && theirs < w->notices + control->size;
+         theirs++) {
+        const void *found = NULL;
+        *allowed = read_memory(theirs->pid, (char *)&found, theirs->self, sizeof found) &&
+                   found == theirs->self;
+    }
+    return tess_control_all_reduce(control, allowed, 1, MPI_INT, MPI_MIN, SETTING_UP);
+}
+
+static tess_status new_window(size_t members, size_t outbox_bytes, window **out) {
+    TESS_TRY(TESS_NEW(*out, 1));
+    (*out)->outbox_bytes = outbox_bytes;
+    (*out)->bytes = members * (sizeof(notice) + (members > 2 ? 2 : 1) * outbox_bytes);
+    return tess_cpu_pages_alloc(outbox_bytes, &(*out)->read_lanes);
+}
+
 tess_status tess_shared_transport_create(tess_transport *transport) {
     const tess_control *control = &transport->group->control;
-    const size_t peers = (size_t)control->size - 1;
+    const size_t members = (size_t)control->size;
     const size_t lane_bytes =
-        (size_t)tess_round_up(OUTBOX_BYTES / (int64_t)peers, SMALLEST_LANE_BYTES);
-    window *w;
-    const tess_status allocated = TESS_NEW(w, 1);
-    tess_status status = tess_control_agree(control, allocated, 0, "creating a group");
-    if (status == TESS_OK && w) {
-        w->outbox_bytes = peers * lane_bytes;
-        w->bytes = (size_t)control->size * (sizeof(notice) + 2 * w->outbox_bytes);
-        status = map_window(control, w);
-    }
-    if (!w || !w->notices) {
-        free(w);
-        return status;
-    }
+        (size_t)tess_round_up(OUTBOX_BYTES / (control->size - 1), SMALLEST_LANE_BYTES);
+    window *w = NULL;
+    int may_read;
+    tess_status status = new_window(members, (members - 1) * lane_bytes, &w);
+    TESS_TRY_GOTO(tess_control_agree(control, status, 0, SETTING_UP));
+    TESS_TRY_GOTO(map_window(control, w));
+    if (!w->notices) goto cleanup;
+    TESS_TRY_GOTO(try_reading(control, w, &may_read));
     transport->ops = &shared_ops;
     transport->impl = w;
     transport->all_lane_bytes = OUTBOX_BYTES;
     transport->each_lane_bytes = lane_bytes;
+    transport->read = may_read ? read_peer : NULL;
+    transport->read_lanes = w->read_lanes;
     return TESS_OK;
+cleanup:
+    free_window(w);
+    return status;
 }

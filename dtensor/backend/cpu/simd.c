@@ -11,6 +11,14 @@
  * is the same on every instruction set, so the order of the sums is too. */
 #define LANES 32
 
+static void copy(void *dst, const void *src, size_t bytes) {
+    typedef char chunk __attribute__((vector_size(TESS_VECTOR_BYTES), aligned(1), may_alias));
+    const size_t whole = bytes / sizeof(chunk);
+#pragma GCC unroll 4
+    for (size_t i = 0; i < whole; i++) ((chunk *)dst)[i] = ((const chunk *)src)[i];
+    memcpy((chunk *)dst + whole, (const chunk *)src + whole, bytes % sizeof(chunk));
+}
+
 SPECIALISED float multiply_add(float a, float b, float c) {
 #ifdef FP_FAST_FMAF
     return fmaf(a, b, c);
@@ -291,6 +299,7 @@ static void scaled_exp(float *dst, const float *src, int64_t numel, float shift,
 }
 
 const tess_simd TESS_ISA_NAME(tess_simd) = {
+    .copy = copy,
     .reduce = reduce,
     .scale = scale,
     .random = random_blocks,

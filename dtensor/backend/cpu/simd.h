@@ -14,6 +14,9 @@ typedef struct tess_adamw_factors {
 } tess_adamw_factors;
 
 typedef struct tess_simd {
+    /* memcpy for data that another core has just written or is about to read. The string
+     * instructions that memcpy may choose are slow at that. */
+    void (*copy)(void *dst, const void *src, size_t bytes);
     /* dst = sources[0] op sources[1] op ..., in that order and in f32 for 16-bit floats. `dst` may
      * be one of the two or more sources. NaN survives max and min. */
     void (*reduce)(void *dst, const void *const *sources, int32_t count, tess_dtype dtype,

@@ -9,8 +9,9 @@
 
 /* Who sends what to whom in a round. A value from 0 up means: that member alone, to all. */
 enum {
-    TESS_ROUTE_TO_ALL = -1, /* every member sends one lane, the same to all */
-    TESS_ROUTE_TO_EACH = -2 /* every member sends each other member a lane of its own */
+    TESS_ROUTE_TO_ALL = -1,  /* every member sends one lane, the same to all */
+    TESS_ROUTE_TO_EACH = -2, /* every member sends each other member a lane of its own */
+    TESS_ROUTE_OFFERS = -3   /* as TO_ALL, with the addresses for direct reads */
 };
 
 typedef struct tess_transport tess_transport;
@@ -38,6 +39,7 @@ struct tess_transport {
     const tess_control *control; /* the group's members, on a communicator for stream work only */
     size_t all_lane_bytes;       /* a lane's room, except on TESS_ROUTE_TO_EACH */
     size_t each_lane_bytes;      /* and on that route; at most all_lane_bytes */
+    bool background;             /* computation goes on beside the current batch */
     /* Each of these has an item for every member. */
     char **out; /* the lane to that member; on other routes than TO_EACH only [0], to all */
     char **in;  /* the lane from that member */
@@ -45,6 +47,12 @@ struct tess_transport {
     /* These have two: [0, size) to receive from each member, and [size, 2 * size) to send to it. */
     MPI_Request *requests;
     tess_message_cursor *cursors;
+
+    /* Copies from a member's own memory; NULL if some member may not. With it come private lanes of
+     * each_lane_bytes for all the other members. */
+    tess_status (*read)(const tess_transport *transport, int32_t peer, void *dst, const void *src,
+                        size_t bytes, const char *what);
+    char *read_lanes;
 };
 
 /* Sets up shared memory, or leaves `ops` NULL on every member if some member cannot have it.
@@ -57,6 +65,15 @@ tess_status tess_message_transport_create(tess_transport *transport);
 /* Runs a batch of collectives. */
 tess_status tess_rounds_run(tess_transport *transport, const tess_collective *batch, int32_t count,
                             const char *what);
+
+/* Runs those collectives of a batch that go by direct reads; tess_rounds_run calls it. */
+bool tess_direct_takes(const tess_transport *transport, const tess_collective *op);
+tess_status tess_direct_run(tess_transport *transport, const tess_collective *batch, int32_t count,
+                            const char *what);
+
+/* The error for a member that is in some other collective. */
+tess_status tess_transport_mismatch(const tess_transport *transport, int32_t peer,
+                                    const char *what);
 
 /* Runs a batch of sends and receives, over MPI whatever the transport. */
 tess_status tess_messages_run(tess_transport *transport, const tess_collective *batch,
