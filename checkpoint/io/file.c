@@ -127,12 +127,18 @@ tess_status tess_io_reserve(const tess_io_file *file, int64_t bytes) {
     return tess_io_errno("make room for", file->path);
 }
 
-tess_status tess_io_finish(tess_io_file *file) {
-    tess_status status = fsync(file->fd) == 0 ? TESS_OK : tess_io_errno("sync", file->path);
-    if (close(file->fd) != 0 && errno != EINTR && status == TESS_OK) {
-        status = tess_io_errno("close", file->path);
-    }
+tess_status tess_io_suspend(tess_io_file *file) {
+    if (!file->path) return TESS_OK;
+    const bool closed = close(file->fd) == 0 || errno == EINTR;
+    const tess_status status = closed ? TESS_OK : tess_io_errno("close", file->path);
     file->fd = -1;
+    tess_io_close(file);
+    return status;
+}
+
+tess_status tess_io_finish(tess_io_file *file) {
+    if (fsync(file->fd) == 0) return tess_io_suspend(file);
+    const tess_status status = tess_io_errno("sync", file->path);
     tess_io_close(file);
     return status;
 }

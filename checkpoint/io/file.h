@@ -43,6 +43,9 @@ tess_status tess_io_reserve(const tess_io_file *file, int64_t bytes);
 /* Makes a written file durable and closes it, whatever the result. */
 tess_status tess_io_finish(tess_io_file *file);
 
+/* Closes a written file, if it is open, that will be opened again and finished later. */
+tess_status tess_io_suspend(tess_io_file *file);
+
 /* Closes the file if it is open. */
 void tess_io_close(tess_io_file *file);
 
