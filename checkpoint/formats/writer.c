@@ -41,6 +41,8 @@ static tess_status check_folder(const char *path, bool overwrite) {
 static tess_status configure(tess_writer *writer, const char *path, const tess_writer_opts *opts) {
     tess_write_plan *plan = &writer->plan;
     switch (opts->format) {
+    case TESS_FORMAT_SHARDED:
+    case TESS_FORMAT_FULL: writer->format = &tess_native_writer; break;
     case TESS_FORMAT_SAFETENSORS: writer->format = &tess_safetensors_writer; break;
     default:
         return TESS_FAIL(TESS_ERR_ARGUMENT, "the format '%s' cannot be written",

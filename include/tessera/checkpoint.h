@@ -8,10 +8,9 @@
 
 #include <tessera/files.h>
 #include <tessera/mesh.h>
+#include <tessera/state_dict.h>
 
 TESS_BEGIN_DECLS
-
-typedef struct tess_state_dict tess_state_dict;
 
 #define TESS_VIRTUAL_OFF (-1)
 
@@ -70,9 +69,10 @@ typedef struct tess_rename {
 typedef enum tess_key_problem {
     TESS_KEY_MISSING = 1,    /* in the state dict, not in the checkpoint */
     TESS_KEY_UNEXPECTED = 2, /* in the checkpoint, in no rank's state dict */
-    TESS_KEY_MISMATCHED = 4  /* another shape; a float against an integer; another kind of value; a
-                                per-rank value saved by another number of ranks; or names that are
-                                tied in the state dict and stored apart */
+    TESS_KEY_MISMATCHED =
+        4 /* another shape; another type, unless both are floats or scalars; another kind of value;
+             a per-rank value saved by another number of ranks; or names that are tied in the state
+             dict and differ in the checkpoint */
 } tess_key_problem;
 
 typedef struct tess_load_opts {
@@ -90,7 +90,8 @@ typedef struct tess_load_opts {
 typedef struct tess_key_report {
     const char *name;
     const char *detail; /* for people: "stored as f32 [4, 5], expected f32 [4, 6]" */
-    int64_t problem;    /* a tess_key_problem */
+    tess_key_problem problem;
+    int32_t reserved;
 } tess_key_report;
 
 /* What a load found. Made by the library; later versions may append fields. */
@@ -98,21 +99,26 @@ typedef struct tess_load_report {
     const tess_key_report *keys; /* by name; the same on all ranks */
     int64_t key_count;
     int64_t bytes_read; /* by this rank, checksums included */
-    int64_t touched;    /* non-zero if the state dict may have changed on any rank */
+    int32_t touched;    /* non-zero if the state dict may have changed on any rank */
+    int32_t reserved;
 } tess_load_report;
 
 /* Fills `state` in place from a checkpoint in any format of files.h. Each rank reads, and verifies,
- * only what it holds; floats are converted to the destination's type. Starts after the work in the
- * context's stream and returns when the data is there. Collective over `mesh`. A failure's message
- * ends by saying whether `state` was touched; differing keys and missing or truncated files never
- * touch it. `report` may be NULL; it is set after a failure too, unless memory ran out. */
+ * only what it holds; floats are converted to the destination's type. The checkpoint's small values
+ * are put in `state`, so none is unexpected. Starts after the work in the context's stream and
+ * returns when the data is there. Collective over `mesh`. A failure's message ends by saying
+ * whether `state` was touched; differing keys and missing or truncated files never touch it.
+ * `report` may be NULL; it is set after a failure too, unless memory ran out. */
 TESS_API tess_status tess_checkpoint_load(tess_mesh *mesh, tess_state_dict *state, const char *path,
                                           const tess_load_opts *opts, tess_load_report **report);
+
+/* Frees the report. */
 TESS_API void tess_load_report_release(tess_load_report **report);
 
 typedef struct tess_find_opts {
-    uint32_t struct_size;
+    size_t struct_size;
     int32_t skip_payload; /* non-zero: check the files' presence and sizes, but not their payload */
+    int32_t reserved;
 } tess_find_opts;
 #define TESS_FIND_OPTS(...) TESS_SIZED(tess_find_opts, __VA_ARGS__)
 
@@ -132,6 +138,8 @@ typedef struct tess_found_checkpoint {
 TESS_API tess_status tess_checkpoint_find(tess_mesh *mesh, const char *folder,
                                           const tess_find_opts *opts,
                                           tess_found_checkpoint **found);
+
+/* Frees the result of a search. */
 TESS_API void tess_found_checkpoint_release(tess_found_checkpoint **found);
 
 TESS_END_DECLS

@@ -1,0 +1,127 @@
+#include "checkpoint/series/series.h"
+
+#include "checkpoint/formats/format.h"
+#include "checkpoint/native/folder.h"
+
+#include <errno.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define STEP_PREFIX "step-"
+
+int64_t tess_series_step(const char *path) {
+    const char *end = path + strlen(path);
+    while (end > path && end[-1] == '/') end--;
+    const char *name = end;
+    while (name > path && name[-1] != '/') name--;
+    if (strncmp(name, STEP_PREFIX, strlen(STEP_PREFIX)) != 0) return -1;
+    const char *digits = name + strlen(STEP_PREFIX);
+    const int64_t count = (int64_t)strspn(digits, "0123456789");
+    if (count != end - digits || count < 1 || count > 18 || (count > 1 && *digits == '0'))
+        return -1;
+    return strtoll(digits, NULL, 10);
+}
+
+tess_status tess_series_path(const char *folder, int64_t step, char **out) {
+    const size_t length = strlen(folder);
+    return tess_string_format(out, "%s%s" STEP_PREFIX "%" PRId64, folder,
+                              length && folder[length - 1] == '/' ? "" : "/", step);
+}
+
+static int newest_first(const void *a, const void *b) {
+    return tess_order(*(const int64_t *)b, *(const int64_t *)a);
+}
+
+tess_status tess_series_list(const char *folder, tess_bytes *steps) {
+    tess_io_listing listing;
+    tess_status status = tess_io_list(folder, &listing);
+    if (status == TESS_ERR_NOT_FOUND) return TESS_OK;
+    for (int64_t i = 0; i < listing.count && status == TESS_OK; i++) {
+        const int64_t step = tess_series_step(listing.names[i]);
+        if (step >= 0) status = tess_bytes_append(steps, &step, sizeof step);
+    }
+    tess_io_listing_free(&listing);
+    if (steps->count) {
+        qsort(steps->data, (size_t)steps->count / sizeof(int64_t), sizeof(int64_t), newest_first);
+    }
+    return status;
+}
+
+static double bytes_of(const tess_stored_tensor *tensor) {
+    return 1 + (double)tess_shape_numel(&tensor->shape) * (double)tess_dtype_bytes(tensor->dtype);
+}
+
+tess_status tess_series_check(const char *path, bool payload, int32_t part, int32_t parts) {
+    tess_reader *reader;
+    TESS_TRY(tess_reader_create(path, NULL, &reader));
+    const int64_t count = tess_reader_info(reader)->tensor_count;
+    double total = 0, before = 0;
+    for (int64_t t = 0; t < count; t++) total += bytes_of(tess_reader_tensor(reader, t));
+
+    /* Each part takes a run of tensors of about the same size, so files are read front to back. */
+    tess_status status = TESS_OK;
+    for (int64_t t = 0; t < count && status == TESS_OK; t++) {
+        const tess_stored_tensor *tensor = tess_reader_tensor(reader, t);
+        const tess_piece whole = {.box = tess_box_whole(&tensor->shape)};
+        if (tess_min((int64_t)(before / total * parts), parts - 1) == part) {
+            status = payload ? tess_reader_verify(reader, tensor->name)
+                             : tess_reader_check(reader, tensor->name, &whole, 1);
+        }
+        before += bytes_of(tensor);
+    }
+    tess_reader_release(&reader);
+    return status;
+}
+
+/* Classifies a step as tess_folder_examine does. A symbolic link is the user's, so it is foreign.
+ */
+static tess_status examine_step(const char *path, tess_folder_state *state, bool *is_folder) {
+    struct stat info;
+    *state = TESS_FOLDER_FOREIGN;
+    *is_folder = false;
+    if (lstat(path, &info) != 0) return errno == ENOENT ? TESS_OK : tess_io_errno("examine", path);
+    *is_folder = S_ISDIR(info.st_mode);
+    if (*is_folder) return tess_folder_examine(path, state);
+    if (!S_ISREG(info.st_mode)) return TESS_OK;
+    tess_header header;
+    bool ours;
+    const tess_status status = tess_header_peek(NULL, path, &header, &ours);
+    if (ours) *state = TESS_FOLDER_PUBLISHED;
+    return ours ? TESS_OK : status;
+}
+
+/* `wanted` is the number of whole checkpoints that are still to be kept. */
+static tess_status prune_step(const char *path, int64_t *wanted) {
+    tess_folder_state state;
+    bool is_folder;
+    TESS_TRY(examine_step(path, &state, &is_folder));
+    if (state == TESS_FOLDER_FOREIGN) return TESS_OK;
+    if (state == TESS_FOLDER_PUBLISHED && *wanted > 0) {
+        /* A damaged one does not count, and stays until it is older than all that are kept. */
+        const tess_status status = tess_series_check(path, false, 0, 1);
+        *wanted -= status == TESS_OK;
+        return status == TESS_ERR_MEMORY ? status : TESS_OK;
+    }
+    if (is_folder) return tess_folder_remove(path);
+    return unlink(path) == 0 || errno == ENOENT ? TESS_OK : tess_io_errno("remove", path);
+}
+
+tess_status tess_series_prune(const char *path, int64_t keep) {
+    char *folder, *name;
+    TESS_TRY(tess_io_split(path, &folder, &name));
+    tess_bytes steps = {0};
+    tess_status status = tess_series_list(folder, &steps);
+    int64_t wanted = keep - 1;
+    for (int64_t i = 0; i < steps.count / (int64_t)sizeof(int64_t) && status == TESS_OK; i++) {
+        const int64_t step = ((const int64_t *)steps.data)[i];
+        if (step >= tess_series_step(name)) continue;
+        char *older;
+        status = tess_series_path(folder, step, &older);
+        if (status == TESS_OK) status = prune_step(older, &wanted);
+        free(older);
+    }
+    tess_bytes_free(&steps);
+    free(folder);
+    free(name);
+    return status;
+}
