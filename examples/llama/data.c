@@ -12,7 +12,7 @@
 
 enum {
     HEAD_BYTES = 4096, /* enough of a file to tell its format */
-    BLOCK_TOKENS = 4096,
+    BLOCK_TOKENS = 2048,
     LLMC_HEADER_BYTES = 1024,
     LLMC_MAGIC_U16 = 20240520,
     LLMC_MAGIC_U32 = 20240801
@@ -169,7 +169,7 @@ void llama_data_close(llama_data *data) {
 
 /* Reads at most BLOCK_TOKENS tokens. */
 static tess_status read_block(const llama_data *data, int64_t first, int64_t count, int32_t *out) {
-    uint8_t raw[BLOCK_TOKENS * sizeof(int64_t)];
+    uint8_t raw[BLOCK_TOKENS * sizeof(int64_t)] = {0};
     TRY(read_bytes(data, data->offset + first * data->width, raw, count * data->width));
     const uint64_t sign = (uint64_t)data->is_signed << (8 * data->width - 1);
     for (int64_t i = 0; i < count; i++) {

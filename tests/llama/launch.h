@@ -34,7 +34,7 @@ void await_output(const run *started, const char *text);
 /* The process of the rank that was started last. */
 pid_t last_rank(const run *started);
 
-run finish(run started);
+run finish(run r);
 
 /* A whole run, which must succeed. It gets --json, and as many ranks as its flags ask for. */
 run train(const char *format, ...) TESS_PRINTF(1);
@@ -43,7 +43,7 @@ run train(const char *format, ...) TESS_PRINTF(1);
 void expect_refusal(int ranks, int exit_code, const char *text, const char *flags);
 
 /* The number called `key` in the run's line of step `step`. */
-double figure(const run *finished, int step, const char *key);
+double figure(const run *r, int step, const char *key);
 
 /* Steps `first` to `last` have the same loss within `tolerance`, and the same norm within ten times
  * that, relatively. A tolerance of 0 demands equal bits. */
