@@ -50,4 +50,4 @@ mpirun -n 4 "$trainer" "${flags[@]}" --dp 2 --tp 2 --steps 400 "$@"
 echo
 echo "== Resuming on 3 x 1 ranks, then writing from a prompt"
 mpirun -n 3 "$trainer" "${flags[@]}" --dp 3 --steps 1200 --resume auto \
-    --sample 400 --temperature 0.6 --prompt "You may " "$@" | fold -s -w 110
+    --sample 400 --temperature 0.6 --prompt "You may " "$@"
