@@ -126,8 +126,8 @@ TESS_API int64_t tess_state_dict_count(const tess_state_dict *dict);
 /* The name of tensor number `index` in the order of adding, or NULL if there is none. */
 TESS_API const char *tess_state_dict_name(const tess_state_dict *dict, int64_t index);
 
-/* This rank's pieces of the tensor with this name or alias, or NULL. A whole tensor of a FULL dict
- * is one contiguous piece. Device memory is ready on the compute stream. */
+/* This rank's pieces of the tensor with this name or alias, or NULL. A non-empty tensor of a FULL
+ * dict is one piece, row-major at its `data`. Device memory is ready on the compute stream. */
 TESS_API const tess_sharded_tensor *tess_state_dict_find(const tess_state_dict *dict,
                                                          const char *name);
 

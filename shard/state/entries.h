@@ -35,6 +35,9 @@ const tess_state_key *tess_state_find_key(const tess_state_dict *dict, const cha
 tess_status tess_state_add_key(tess_state_dict *dict, tess_state_key_kind kind, char **name,
                                const char *text);
 
+/* The whole of part number `part`, as it lies in a contiguous buffer of its own. */
+tess_box tess_state_part_box(const tess_sharded_tensor *tensor, int32_t part);
+
 /* Part number `part` of `tensor` as a tensor of its own, whose pieces are for free(). A tensor
  * without parts is each of its parts. */
 tess_status tess_state_cut_part(const tess_sharded_tensor *tensor, int32_t part,

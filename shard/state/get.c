@@ -25,25 +25,29 @@ static tess_status add_live(tess_state_dict *dict, const tess_state_item *item) 
                      item->info->name);
 }
 
-/* Makes `whole` an unfilled copy of all of `model`, on the ranks that the settings name. */
+/* Makes `whole` an unfilled copy of all of `model`, on the ranks that the settings name. Each part
+ * has a buffer of its own, since it will be an entry of its own. */
 static tess_status make_whole(const tess_state_dict *dict, tess_group *group,
                               const tess_sharded_tensor *model, tess_shard_list *whole) {
-    const int64_t numel = tess_shape_numel(&model->shape);
     whole->tensor = *model;
     whole->tensor.memory = dict->opts.offload_to_cpu ? TESS_MEMORY_HOST : TESS_MEMORY_DEVICE;
     whole->tensor.pieces = NULL;
     whole->tensor.piece_count = 0;
-    if (numel == 0 || (dict->opts.rank0_only && tess_group_rank(group) != 0)) return TESS_OK;
+    if (dict->opts.rank0_only && tess_group_rank(group) != 0) return TESS_OK;
 
-    TESS_TRY(TESS_NEW(whole->pieces, 1));
-    tess_piece *piece = whole->pieces;
-    piece->box = tess_box_whole(&model->shape);
-    piece->box.replicas = dict->opts.rank0_only ? 1 : tess_group_size(group);
-    piece->box.replica = tess_group_rank(group);
-    whole->tensor.pieces = piece;
-    whole->tensor.piece_count = 1;
-    return tess_memory_alloc(dict->context, whole->tensor.memory,
-                             (size_t)numel * tess_dtype_bytes(model->dtype), &piece->data);
+    const int64_t parts = tess_max(1, model->part_count);
+    TESS_TRY(TESS_NEW(whole->pieces, parts));
+    whole->tensor.pieces = whole->pieces;
+    for (int32_t part = 0; part < parts; part++) {
+        tess_piece *piece = &whole->pieces[whole->tensor.piece_count];
+        piece->box = tess_state_part_box(model, part);
+        piece->box.replicas = dict->opts.rank0_only ? 1 : tess_group_size(group);
+        piece->box.replica = tess_group_rank(group);
+        const size_t bytes = (size_t)tess_box_numel(&piece->box) * tess_dtype_bytes(model->dtype);
+        TESS_TRY(tess_memory_alloc(dict->context, whole->tensor.memory, bytes, &piece->data));
+        if (bytes > 0) whole->tensor.piece_count++;
+    }
+    return TESS_OK;
 }
 
 static tess_status copy_whole(const tess_state_dict *dict, const tess_state_item *item,

@@ -31,16 +31,23 @@ tess_dtensor *tess_state_dict_find_dtensor(const tess_state_dict *dict, const ch
     return entry && entry->owner ? entry->owner->dtensor : NULL;
 }
 
+tess_box tess_state_part_box(const tess_sharded_tensor *tensor, int32_t part) {
+    tess_shape shape = tensor->shape;
+    if (tensor->part_count == 0) return tess_box_whole(&shape);
+    shape.dims[tensor->part_dim] = tensor->parts[part].size;
+    tess_box box = tess_box_whole(&shape);
+    box.part = part;
+    for (int32_t i = 0; i < part; i++) box.start[tensor->part_dim] += tensor->parts[i].size;
+    return box;
+}
+
 tess_status tess_state_cut_part(const tess_sharded_tensor *tensor, int32_t part,
                                 tess_sharded_tensor *out) {
     const int32_t dim = tensor->part_dim;
-    tess_box range = tess_box_whole(&tensor->shape);
+    const tess_box range = tess_state_part_box(tensor, part);
     tess_piece *pieces = NULL;
     *out = (tess_sharded_tensor){tensor->shape, tensor->dtype, tensor->memory};
-    if (tensor->part_count > 0) {
-        for (int32_t i = 0; i < part; i++) range.start[dim] += tensor->parts[i].size;
-        range.size[dim] = out->shape.dims[dim] = tensor->parts[part].size;
-    }
+    if (tensor->part_count > 0) out->shape.dims[dim] = range.size[dim];
 
     TESS_TRY(TESS_NEW(pieces, tensor->piece_count + 1));
     out->pieces = pieces;
