@@ -17,3 +17,47 @@ tess_add_suite(ext SOURCES main.c binding.c conformance.c lifetime.c recording.c
                LIBRARIES tess_allocation_faults tess_test_plugin
                RANKS 1 3 4 6 DELAYED_RANKS 4 STANDIN_RANKS 4)
 
+if(NOT TESSERA_EXAMPLES)
+  return()
+endif()
+
+# tess_add_example_test(<name> <program> <ranks> <tp> <program that resumes> <ranks> <tp> [cuda])
+function(tess_add_example_test name first first_ranks first_tp second second_ranks second_tp)
+  if(ARGN)
+    set(labels standin)
+  endif()
+  tess_add_test(example.${name} LABELS ${labels}
+                COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/examples.sh ${MPIEXEC_EXECUTABLE}
+                        $<TARGET_FILE:mlp_2d> $<TARGET_FILE:${first}> ${first_ranks} ${first_tp}
+                        $<TARGET_FILE:${second}> ${second_ranks} ${second_tp} ${ARGN})
+endfunction()
+
+tess_add_example_test(mlp_2d mlp_2d 4 2 mlp_2d 3 1)
+tess_add_example_test(megatron mlp_megatron 4 2 mlp_megatron 3 3)
+tess_add_example_test(zorder mlp_zorder 2 1 mlp_zorder 3 1)
+tess_add_example_test(zorder_to_mlp_2d mlp_zorder 3 1 mlp_2d 2 2)
+
+if(NOT TARGET tessera_standin)
+  return()
+endif()
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+
+add_executable(mlp_2d_standin ${examples}/mlp_2d.c)
+add_executable(mlp_megatron_standin ${examples}/extensions/trainer.c
+               ${examples}/extensions/megatron.c ${examples}/extensions/megatron_layers.c)
+add_library(porting_engine_standin STATIC)
+add_executable(porting_before_standin)
+add_executable(porting_after_standin)
+foreach(part engine before after)
+  tess_add_standin_kernels(porting_${part}_standin ${examples}/porting/${part}.cu)
+endforeach()
+target_link_libraries(mlp_2d_standin PRIVATE tessera_standin)
+target_link_libraries(mlp_megatron_standin PRIVATE tessera_standin)
+target_link_libraries(porting_engine_standin PUBLIC tessera_standin)
+target_link_libraries(porting_before_standin PRIVATE porting_engine_standin)
+target_link_libraries(porting_after_standin PRIVATE porting_engine_standin)
+
+tess_add_example_test(standin mlp_2d_standin 4 2 mlp_megatron_standin 3 1 cuda)
+tess_add_test(example.porting.standin LABELS standin
+              COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/porting.sh ${MPIEXEC_EXECUTABLE}
+                      $<TARGET_FILE:porting_before_standin> $<TARGET_FILE:porting_after_standin>)
