@@ -3,6 +3,7 @@
 #include "checkpoint/formats/text.h"
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <zlib.h>
 
 /* Small enough to stay in cache between the read and the copy out of it. */
 #define SCRATCH_BYTES (256 << 10)
@@ -143,19 +144,30 @@ static int64_t run_of(const tess_box *a, const tess_box *b) {
     return run;
 }
 
+static tess_status read_bytes(const tess_chunk_store *store, tess_file_chunk *chunk, void *into,
+                              int64_t bytes, int64_t offset) {
+    TESS_TRY(tess_io_read(&store->current, into, bytes, chunk->position + offset));
+    tess_chunk_crc *crc = &chunk->crc;
+    if (store->skip_checksums || !crc->bytes || (offset && offset != crc->bytes_seen)) return TESS_OK;
+    crc->so_far = (uint32_t)crc32_z(offset ? crc->so_far : 0, into, (size_t)bytes);
+    crc->bytes_seen = offset + bytes;
+    if (crc->bytes_seen < crc->bytes || crc->so_far == crc->expected) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_CORRUPT, "%s: the %" PRId64 " bytes at %" PRId64 " fail their checksum",
+                     store->files[chunk->file].name, crc->bytes, chunk->position);
+}
+
 /* The way from one chunk of the current file to one piece. */
 typedef struct transfer {
     const tess_chunk_store *store;
     const tess_read_request *request;
-    int64_t position;
+    tess_file_chunk *chunk;
     void *data;
 } transfer;
 
 static tess_status fetch(const transfer *t, void *into, int64_t offset, int64_t numel) {
     const int64_t item_bytes = (int64_t)tess_dtype_bytes(t->request->tensor->stored.dtype);
     *t->request->bytes_read += numel * item_bytes;
-    return tess_io_read(&t->store->current, into, numel * item_bytes,
-                        t->position + offset * item_bytes);
+    return read_bytes(t->store, t->chunk, into, numel * item_bytes, offset * item_bytes);
 }
 
 static void keep_range(tess_box *box, int32_t dim, int64_t skip, int64_t size) {
@@ -211,7 +223,7 @@ static tess_status visit(tess_chunk_store *store, const tess_read_request *reque
             if (!reading) break;
             tess_box to, from;
             tess_box_intersect(&piece->box, &chunk->box, &to, &from);
-            const transfer t = {store, request, chunk->position, piece->data};
+            const transfer t = {store, request, chunk, piece->data};
             TESS_TRY(move(&t, to, from));
         }
     }
@@ -224,4 +236,20 @@ tess_status tess_chunks_read(void *state, const tess_read_request *request) {
 
 tess_status tess_chunks_check(void *state, const tess_read_request *request) {
     return visit(state, request, false);
+}
+
+tess_status tess_chunks_verify(void *state, const tess_catalog_tensor *tensor, int64_t *bytes_read) {
+    tess_chunk_store *store = state;
+    const tess_chunk_list *list = &store->lists[tensor->id];
+    const int64_t item_bytes = (int64_t)tess_dtype_bytes(tensor->stored.dtype);
+    for (int64_t c = 0; c < list->count; c++) {
+        tess_file_chunk *chunk = &store->chunks[list->first + c];
+        TESS_TRY(prepare(store, tensor->stored.dtype, chunk));
+        const int64_t total = tess_max(chunk->crc.bytes, (chunk->box.offset + span_of(&chunk->box)) * item_bytes);
+        for (int64_t at = 0; at < total; at += SCRATCH_BYTES) {
+            TESS_TRY(read_bytes(store, chunk, store->scratch, tess_min(SCRATCH_BYTES, total - at), at));
+        }
+        *bytes_read += total;
+    }
+    return TESS_OK;
 }

@@ -6,11 +6,18 @@
 #include "checkpoint/formats/format.h"
 #include "checkpoint/io/file.h"
 
+/* A CRC-32 of the `bytes` from a chunk's position. Reads that go through them in order check it. */
+typedef struct tess_chunk_crc {
+    int64_t bytes, bytes_seen; /* no bytes: no checksum */
+    uint32_t expected, so_far;
+} tess_chunk_crc;
+
 typedef struct tess_file_chunk {
     tess_box box;          /* its offset and strides count elements from `position` */
     int64_t file;          /* an index into the store's files */
     int64_t position;      /* in bytes */
     int64_t wrapper_bytes; /* not 0: `position` starts a container that `unwrap` has yet to open */
+    tess_chunk_crc crc;
 } tess_file_chunk;
 
 typedef struct tess_chunk_file {
@@ -37,6 +44,7 @@ typedef struct tess_chunk_store {
     tess_io_file current;
     int64_t current_index;
     char *scratch;
+    bool skip_checksums;
 } tess_chunk_store;
 
 tess_status tess_chunks_create(const char *folder, tess_chunk_store **out);
@@ -63,6 +71,7 @@ tess_status tess_chunks_boxes(void *state, const tess_catalog_tensor *tensor,
                               tess_stored_box **boxes, int64_t *count);
 tess_status tess_chunks_read(void *state, const tess_read_request *request);
 tess_status tess_chunks_check(void *state, const tess_read_request *request);
+tess_status tess_chunks_verify(void *state, const tess_catalog_tensor *tensor, int64_t *bytes_read);
 void tess_chunks_close(void *state);
 
 #endif

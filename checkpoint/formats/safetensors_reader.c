@@ -23,16 +23,8 @@ typedef struct survey {
     bool sharded;
 } survey;
 
-/* The number after `prefix` at the start of `text`, or -1. */
-static int64_t number_after(const char *text, const char *prefix) {
-    if (!tess_starts_with(text, prefix)) return -1;
-    text += strlen(prefix);
-    const size_t digits = strspn(text, "0123456789");
-    return digits >= 1 && digits <= 9 ? strtoll(text, NULL, 10) : -1;
-}
-
 static tess_status add_file(survey *s, const char *name) {
-    const int64_t shard = number_after(name, "shard-");
+    const int64_t shard = tess_number_after(name, "shard-");
     return tess_chunks_add_file(s->store, name, shard > 0 ? shard - 1 : -1);
 }
 
@@ -76,7 +68,7 @@ static tess_status check_series(const tess_chunk_store *store) {
         const tess_chunk_file *file = &store->files[i];
         const char *tail = strstr(file->name, "-of-");
         if (!tail || file->rank >= 0) continue;
-        const int64_t promised = number_after(tail, "-of-");
+        const int64_t promised = tess_number_after(tail, "-of-");
         if (promised <= store->file_count) continue;
         return TESS_FAIL(TESS_ERR_CORRUPT,
                          "incomplete: %s is one of %" PRId64 " files, but the folder has %" PRId64,
@@ -110,7 +102,7 @@ static tess_status choose_files(survey *s, const tess_io_listing *listing) {
                          pickled);
     }
     for (int64_t i = 0; i < listing->count; i++) {
-        if (number_after(listing->names[i], "step-") < 0) continue;
+        if (tess_number_after(listing->names[i], "step-") < 0) continue;
         return TESS_FAIL(TESS_ERR_NOT_FOUND,
                          "this is a folder of checkpoints; name one, such as %s",
                          listing->names[i]);
@@ -297,4 +289,5 @@ const tess_reader_format tess_safetensors_reader = {.open = open_safetensors,
                                                     .boxes = tess_chunks_boxes,
                                                     .read = tess_chunks_read,
                                                     .check = tess_chunks_check,
-                                                    .close = tess_chunks_close};
+                                                    .verify = tess_chunks_verify,
+.close = tess_chunks_close};

@@ -75,6 +75,13 @@ bool tess_text_is_utf8(const void *data, size_t bytes) {
     return true;
 }
 
+int64_t tess_number_after(const char *text, const char *prefix) {
+    if (!tess_starts_with(text, prefix)) return -1;
+    text += strlen(prefix);
+    const size_t digits = strspn(text, "0123456789");
+    return digits >= 1 && digits <= 9 ? strtoll(text, NULL, 10) : -1;
+}
+
 tess_value tess_text_value(const void *data, size_t bytes) {
     return (tess_value){.kind =
                             tess_text_is_utf8(data, bytes) ? TESS_VALUE_STRING : TESS_VALUE_BYTES,
@@ -168,6 +175,6 @@ tess_status tess_json_put(json_t *container, const char *key, json_t *value) {
 }
 
 tess_status tess_json_format(const json_t *json, int indent, char **text) {
-    *text = json_dumps(json, indent ? (size_t)JSON_INDENT(indent) : JSON_COMPACT);
+    *text = json_dumps(json, indent ? (size_t)JSON_INDENT(indent) : JSON_COMPACT | JSON_ENCODE_ANY);
     return *text ? TESS_OK : TESS_FAIL(TESS_ERR_MEMORY, "out of memory while writing JSON");
 }

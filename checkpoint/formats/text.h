@@ -22,6 +22,9 @@ static inline uint64_t tess_little_endian(const void *data, size_t bytes) {
     return value;
 }
 
+/* The number of up to nine digits that follows `prefix` at the start of `text`, or -1. */
+int64_t tess_number_after(const char *text, const char *prefix);
+
 /* The conversion that tess_file_read_text makes. */
 tess_status tess_text_decode(const uint8_t *data, size_t bytes, char **text);
 

@@ -1,0 +1,185 @@
+"""Write the files in fixtures/ with the programs whose formats they are.
+
+    python make_fixtures.py fixtures
+
+Unless it comes from training, element i of a tensor is i % 11 (a bool: i % 2), which every type
+holds exactly.
+"""
+
+import argparse
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import torch.multiprocessing
+from safetensors.torch import save_file
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+DTYPES = {
+    "f32": torch.float32,
+    "bf16": torch.bfloat16,
+    "f16": torch.float16,
+    "f64": torch.float64,
+    "f8_e4m3": torch.float8_e4m3fn,
+    "f8_e5m2": torch.float8_e5m2,
+    "i8": torch.int8,
+    "i16": torch.int16,
+    "i32": torch.int32,
+    "i64": torch.int64,
+    "u8": torch.uint8,
+    "u16": torch.uint16,
+    "u32": torch.uint32,
+    "u64": torch.uint64,
+    "bool": torch.bool,
+}
+
+
+def pattern(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    count = int(np.prod(shape))
+    return (torch.arange(count) % (2 if dtype == torch.bool else 11)).reshape(shape).to(dtype)
+
+
+def write_safetensors(out: Path) -> None:
+    """Random bits in every type: NaN payloads and subnormals must survive too."""
+    generator = torch.Generator().manual_seed(0)
+    tensors = {}
+    for name, dtype in DTYPES.items():
+        top = 2 if dtype == torch.bool else 256
+        bits = torch.randint(top, (7, 5 * dtype.itemsize), generator=generator, dtype=torch.uint8)
+        tensors[name] = bits.view(dtype)
+    tensors["nans"] = torch.tensor([0x7F800001, 0x7FC12345, -1], dtype=torch.int32).view(
+        torch.float32
+    )
+    tensors["scalar"] = torch.tensor(2.5)
+    tensors["empty"] = torch.empty(0, 3)
+    save_file(tensors, out / "dtypes.safetensors", metadata={"format": "pt"})
+
+
+def write_hdf5(out: Path) -> None:
+    grid = pattern(9, 13).numpy()
+    with h5py.File(out / "plain.h5", "w", userblock_size=512) as file:
+        file["contiguous"] = grid
+        file.create_dataset("chunked", data=grid, chunks=(4, 5))
+        file.create_dataset(
+            "gzip", data=grid, chunks=(4, 5), compression="gzip", shuffle=True, fletcher32=True
+        )
+        file.create_dataset("lzf", data=pattern(40, 50).numpy(), chunks=(32, 32), compression="lzf")
+        for code in ("f2", "f4", "f8", "i2", "u4", "i8"):
+            file[f"big_endian/{code}"] = grid.astype(">" + code)
+        file["half"] = grid.astype("f2")
+        file["mask"] = pattern(9, 13, dtype=torch.bool).numpy()
+        file["scalar"] = np.int32(0)
+        file["empty"] = np.zeros((0, 3), "f4")
+        file["hard"] = file["contiguous"]
+        file["big_endian/soft"] = h5py.SoftLink("f4")
+        file["note"] = "some text"
+        file.attrs.update(step=12, rate=0.25, title="naïve", sizes=[3, 4])
+        file["gzip"].attrs["unit"] = np.bytes_("volt")
+    with h5py.File(out / "unreadable.h5", "w", libver="latest") as file:
+        file["fine"] = grid
+        file["compound"] = np.zeros(3, [("a", "f4"), ("b", "i2")])
+        file["nine_dimensions"] = np.zeros((1,) * 9, "f4")
+        file["link"] = h5py.ExternalLink("plain.h5", "/contiguous")
+        file.create_dataset("external", (4,), "u1", external=[("plain.h5", 0, 4)])
+        layout = h5py.VirtualLayout(grid.shape, "f4")
+        layout[:] = h5py.VirtualSource("plain.h5", "contiguous", grid.shape)
+        file.create_virtual_dataset("virtual", layout)
+
+
+def write_dcp_oddities(out: Path) -> None:
+    """One process, and everything wrapped in "app" as in PyTorch's tutorial."""
+    model = {name: pattern(3, 4, dtype=dtype) for name, dtype in DTYPES.items()}
+    model["transposed"] = pattern(5, 7).t().contiguous().t()
+    model["channels_last"] = pattern(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    model["scalar"] = pattern()
+    model["empty"] = pattern(0, 3)
+    model["complex"] = torch.zeros(2, dtype=torch.complex64)
+    values = {
+        "step": 2**40,
+        "negative": -3,
+        "rate": 0.25,
+        "title": "naïve",
+        "raw": b"\x00\xff",
+        "flag": True,
+        "betas": (0.5, None, "x"),
+        "opaque": Path("data"),
+    }
+    dcp.save({"app": {"model": model, **values}}, checkpoint_id=out / "dcp_oddities", no_dist=True)
+
+
+class Block(nn.Module):
+    """Seven rows and three elements, so that FSDP's shards are uneven."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm = nn.RMSNorm(7)
+        self.up = nn.Linear(7, 6, bias=False)
+        self.down = nn.Linear(6, 7, bias=False)
+        self.gain = nn.Parameter(torch.ones(1))
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.down(self.up(self.norm(x)).relu()) * self.gain
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).contiguous()
+
+
+def write_dcp_trained(rank: int, out: Path, store: str) -> None:
+    """Two steps of FSDP2 + TP on 2x2, saved both ways, beside the gathered tensors."""
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=4)
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    torch.manual_seed(0)
+    model = Block()
+    parallelize_module(model, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    fully_shard(model, mesh=mesh["dp"])
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.125, foreach=False)
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(torch.randn(5, 7)).square().mean().backward()
+        optimizer.step()
+    weights: Any
+    optim: Any
+    weights, optim = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optim": optim, "step": 2}, checkpoint_id=out / "dcp")
+    writer = dcp.HuggingFaceStorageWriter(str(out / "dcp_safetensors"), save_distributed=True)
+    dcp.save(weights, storage_writer=writer)
+    gathered = {f"model/{name}": whole(weight) for name, weight in weights.items()}
+    for name, state in optim["state"].items():
+        gathered |= {f"optim/{name}/{key}": whole(value) for key, value in state.items()}
+    if rank == 0:
+        with h5py.File(out / "dcp_gathered.h5", "w", libver=("v108", "v110")) as file:
+            for name, tensor in gathered.items():
+                file[name] = tensor.numpy()
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    out = parser.parse_args().out
+    out.mkdir(exist_ok=True)
+    for name in ("dcp", "dcp_oddities", "dcp_safetensors"):
+        shutil.rmtree(out / name, ignore_errors=True)
+    write_safetensors(out)
+    write_hdf5(out)
+    with tempfile.TemporaryDirectory() as scratch:
+        torch.multiprocessing.start_processes(
+            write_dcp_trained, (out, f"{scratch}/store"), nprocs=4, start_method="fork"
+        )
+    write_dcp_oddities(out)
+
+
+if __name__ == "__main__":
+    main()
