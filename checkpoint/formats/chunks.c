@@ -148,11 +148,13 @@ static tess_status read_bytes(const tess_chunk_store *store, tess_file_chunk *ch
                               int64_t bytes, int64_t offset) {
     TESS_TRY(tess_io_read(&store->current, into, bytes, chunk->position + offset));
     tess_chunk_crc *crc = &chunk->crc;
-    if (store->skip_checksums || !crc->bytes || (offset && offset != crc->bytes_seen)) return TESS_OK;
+    if (store->skip_checksums || !crc->bytes || (offset && offset != crc->bytes_seen))
+        return TESS_OK;
     crc->so_far = (uint32_t)crc32_z(offset ? crc->so_far : 0, into, (size_t)bytes);
     crc->bytes_seen = offset + bytes;
     if (crc->bytes_seen < crc->bytes || crc->so_far == crc->expected) return TESS_OK;
-    return TESS_FAIL(TESS_ERR_CORRUPT, "%s: the %" PRId64 " bytes at %" PRId64 " fail their checksum",
+    return TESS_FAIL(TESS_ERR_CORRUPT,
+                     "%s: the %" PRId64 " bytes at %" PRId64 " fail their checksum",
                      store->files[chunk->file].name, crc->bytes, chunk->position);
 }
 
@@ -168,12 +170,6 @@ static tess_status fetch(const transfer *t, void *into, int64_t offset, int64_t 
     const int64_t item_bytes = (int64_t)tess_dtype_bytes(t->request->tensor->stored.dtype);
     *t->request->bytes_read += numel * item_bytes;
     return read_bytes(t->store, t->chunk, into, numel * item_bytes, offset * item_bytes);
-}
-
-static void keep_range(tess_box *box, int32_t dim, int64_t skip, int64_t size) {
-    box->start[dim] += skip;
-    box->offset += skip * box->stride[dim];
-    box->size[dim] = size;
 }
 
 /* Moves one rectangle, given as it lies in memory and in the file: straight into place if it is one
@@ -197,11 +193,8 @@ static tess_status move(const transfer *t, tess_box to, tess_box from) {
         if (from.size[d] > 1 && (outer < 0 || from.stride[d] > from.stride[outer])) outer = d;
     }
     const int64_t size = from.size[outer], half = size / 2;
-    to.size[outer] = from.size[outer] = half;
-    TESS_TRY(move(t, to, from));
-    keep_range(&to, outer, half, size - half);
-    keep_range(&from, outer, half, size - half);
-    return move(t, to, from);
+    TESS_TRY(move(t, tess_box_cut(&to, outer, 0, half), tess_box_cut(&from, outer, 0, half)));
+    return move(t, tess_box_cut(&to, outer, half, size), tess_box_cut(&from, outer, half, size));
 }
 
 static tess_status prepare(tess_chunk_store *store, tess_dtype dtype, tess_file_chunk *chunk) {
@@ -238,16 +231,19 @@ tess_status tess_chunks_check(void *state, const tess_read_request *request) {
     return visit(state, request, false);
 }
 
-tess_status tess_chunks_verify(void *state, const tess_catalog_tensor *tensor, int64_t *bytes_read) {
+tess_status tess_chunks_verify(void *state, const tess_catalog_tensor *tensor,
+                               int64_t *bytes_read) {
     tess_chunk_store *store = state;
     const tess_chunk_list *list = &store->lists[tensor->id];
     const int64_t item_bytes = (int64_t)tess_dtype_bytes(tensor->stored.dtype);
     for (int64_t c = 0; c < list->count; c++) {
         tess_file_chunk *chunk = &store->chunks[list->first + c];
         TESS_TRY(prepare(store, tensor->stored.dtype, chunk));
-        const int64_t total = tess_max(chunk->crc.bytes, (chunk->box.offset + span_of(&chunk->box)) * item_bytes);
+        const int64_t total =
+            tess_max(chunk->crc.bytes, (chunk->box.offset + span_of(&chunk->box)) * item_bytes);
         for (int64_t at = 0; at < total; at += SCRATCH_BYTES) {
-            TESS_TRY(read_bytes(store, chunk, store->scratch, tess_min(SCRATCH_BYTES, total - at), at));
+            TESS_TRY(
+                read_bytes(store, chunk, store->scratch, tess_min(SCRATCH_BYTES, total - at), at));
         }
         *bytes_read += total;
     }

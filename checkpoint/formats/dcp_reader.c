@@ -27,7 +27,8 @@ typedef struct survey {
     json_t *files; /* name -> index */
     json_t *paths; /* flattened key -> its levels joined by "/" */
     tess_torch_names names;
-    int64_t chunk_budget; /* entries can share one list of chunks, which must not multiply the work */
+    int64_t
+        chunk_budget; /* entries can share one list of chunks, which must not multiply the work */
 } survey;
 
 static tess_status malformed(const char *what) {
@@ -35,12 +36,14 @@ static tess_status malformed(const char *what) {
 }
 
 static const char *name_of(const tess_pickled *node) {
-    const char *text = node && node->count <= TESS_FILE_MAX_NAME_BYTES ? tess_pickled_string(node) : NULL;
+    const char *text =
+        node && node->count <= TESS_FILE_MAX_NAME_BYTES ? tess_pickled_string(node) : NULL;
     return text && tess_text_is_utf8(text, node->count) ? text : NULL;
 }
 
 static tess_status bad_name(void) {
-    return TESS_FAIL(TESS_ERR_CORRUPT, METADATA ": a name is not text of at most %d bytes", TESS_FILE_MAX_NAME_BYTES);
+    return TESS_FAIL(TESS_ERR_CORRUPT, METADATA ": a name is not text of at most %d bytes",
+                     TESS_FILE_MAX_NAME_BYTES);
 }
 
 static int compare_locations(const void *a, const void *b) {
@@ -82,7 +85,8 @@ static tess_status read_location(survey *s, const tess_pickled *index, const tes
     const tess_pickled *transforms = tess_pickled_field(info, "transform_descriptors");
     if (tess_pickled_length(transforms) > 0) {
         const char *transform = name_of(tess_pickled_item(transforms, 0));
-        return TESS_FAIL(TESS_ERR_UNSUPPORTED, "it was saved through the extension '%s'; save it without",
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED,
+                         "it was saved through the extension '%s'; save it without",
                          transform ? transform : "?");
     }
     return file_index(s, file, &out->file);
@@ -93,7 +97,8 @@ static tess_status read_locations(survey *s, const tess_pickled *storage) {
     s->location_count = storage->count / 2;
     TESS_TRY(TESS_NEW(s->locations, s->location_count + 1));
     for (size_t i = 0; i < s->location_count; i++) {
-        TESS_TRY(read_location(s, storage->items[2 * i], storage->items[2 * i + 1], &s->locations[i]));
+        TESS_TRY(
+            read_location(s, storage->items[2 * i], storage->items[2 * i + 1], &s->locations[i]));
     }
     qsort(s->locations, s->location_count, sizeof *s->locations, compare_locations);
     return TESS_OK;
@@ -106,7 +111,8 @@ static location *find_location(const survey *s, const char *key, const tess_pick
 
 /* The default planner records the dict keys and list indices that it joined into each key. */
 static tess_status read_paths(survey *s, const tess_pickled *planner) {
-    for (uint32_t i = 0; tess_pickled_is(planner, TESS_PICKLED_DICT) && i < planner->count; i += 2) {
+    for (uint32_t i = 0; tess_pickled_is(planner, TESS_PICKLED_DICT) && i < planner->count;
+         i += 2) {
         const char *key = name_of(planner->items[i]);
         const tess_pickled *levels = planner->items[i + 1];
         char path[2 * TESS_FILE_MAX_NAME_BYTES + 32] = "";
@@ -141,7 +147,8 @@ static tess_status add_chunk(survey *s, const char *key, const tess_pickled *nod
         tess_shape_numel(&size) < 0) {
         return malformed("a list of chunks");
     }
-    /* A chunk that was never stored leaves a hole, which reading or verifying its tensor reports. */
+    /* A chunk that was never stored leaves a hole, which reading or verifying its tensor reports.
+     */
     location *found = tess_shape_numel(&size) ? find_location(s, key, offsets) : NULL;
     if (!found) return TESS_OK;
     if (found->used) {
@@ -149,16 +156,20 @@ static tess_status add_chunk(survey *s, const char *key, const tess_pickled *nod
                          tess_shape_format(&start).text);
     }
     found->used = true;
-    tess_file_chunk chunk = {.box = tess_box_whole(&size), .file = found->file,
-                             .position = found->position, .wrapper_bytes = found->bytes};
+    tess_file_chunk chunk = {.box = tess_box_whole(&size),
+                             .file = found->file,
+                             .position = found->position,
+                             .wrapper_bytes = found->bytes};
     memcpy(chunk.box.start, start.dims, sizeof start.dims);
     return tess_chunks_add(s->store, s->catalog, &chunk);
 }
 
-static tess_status add_tensor(survey *s, const char *key, const char *name, const tess_pickled *node) {
+static tess_status add_tensor(survey *s, const char *key, const char *name,
+                              const tess_pickled *node) {
     const tess_pickled *properties = tess_pickled_field(node, "properties");
     const tess_pickled *type = tess_pickled_is(properties, TESS_PICKLED_OBJECT)
-                                   ? tess_pickled_item(properties->items[2], 0) : NULL;
+                                   ? tess_pickled_item(properties->items[2], 0)
+                                   : NULL;
     if (!tess_pickled_is(type, TESS_PICKLED_GLOBAL)) return malformed("a tensor's dtype");
     const tess_dtype dtype = tess_pickled_dtype(type);
     const tess_pickled *size = tess_pickled_field(node, "size");
@@ -172,16 +183,19 @@ static tess_status add_tensor(survey *s, const char *key, const char *name, cons
     if (!tess_pickled_shape(size, &shape)) return malformed("a tensor's size");
     TESS_TRY(tess_chunks_add_tensor(s->store, s->catalog, name, dtype, &shape));
     const tess_pickled *chunks = tess_pickled_field(node, "chunks");
-    for (int64_t i = 0; i < tess_pickled_length(chunks); i++) TESS_TRY(add_chunk(s, key, chunks->items[i]));
+    for (int64_t i = 0; i < tess_pickled_length(chunks); i++)
+        TESS_TRY(add_chunk(s, key, chunks->items[i]));
     return TESS_OK;
 }
 
 static tess_status read_value(survey *s, const char *key, const char *name) {
     location *found = find_location(s, key, NULL);
-    if (!found || found->used) return TESS_FAIL(TESS_ERR_CORRUPT, METADATA " does not say where it is");
+    if (!found || found->used)
+        return TESS_FAIL(TESS_ERR_CORRUPT, METADATA " does not say where it is");
     found->used = true;
     TESS_TRY(tess_chunks_select(s->store, found->file));
-    const tess_status status = tess_torch_add_value(&s->store->current, found->position, found->bytes, name, s->catalog);
+    const tess_status status =
+        tess_torch_add_value(&s->store->current, found->position, found->bytes, name, s->catalog);
     return tess_error_wrap(status, "%s", s->store->files[found->file].name);
 }
 
@@ -192,8 +206,9 @@ static tess_status add_entry(survey *s, const char *key, const tess_pickled *nod
     }
     char *name = NULL;
     TESS_TRY(tess_torch_names_map(&s->names, path_of(s, key), is_tensor, &name));
-    const tess_status status = is_tensor ? add_tensor(s, key, name, node)
-                                         : tess_catalog_skip(s->catalog, name, false, read_value(s, key, name));
+    const tess_status status =
+        is_tensor ? add_tensor(s, key, name, node)
+                  : tess_catalog_skip(s->catalog, name, false, read_value(s, key, name));
     free(name);
     return status;
 }
@@ -249,8 +264,9 @@ static tess_status recognise(const char *folder, bool *is_dcp) {
     tess_io_listing_free(&listing);
     *is_dcp = metadata && (data || !safetensors);
     if (metadata || !data || safetensors) return TESS_OK;
-    return TESS_FAIL(TESS_ERR_CORRUPT, "incomplete: the folder has .distcp files but no " METADATA
-                                       "; the save did not finish, or a copy left out hidden files");
+    return TESS_FAIL(TESS_ERR_CORRUPT,
+                     "incomplete: the folder has .distcp files but no " METADATA
+                     "; the save did not finish, or a copy left out hidden files");
 }
 
 static tess_status open_dcp(const tess_source *source, tess_catalog *catalog, void **state) {

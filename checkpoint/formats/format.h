@@ -90,6 +90,15 @@ extern const tess_reader_format tess_hdf5_reader;
 extern const tess_reader_format tess_safetensors_reader;
 extern const tess_writer_format tess_safetensors_writer;
 
+/* The part of `box` from `begin` to `end` on `dim`, counted from its start, in the same buffer. */
+static inline tess_box tess_box_cut(const tess_box *box, int32_t dim, int64_t begin, int64_t end) {
+    tess_box part = *box;
+    part.start[dim] += begin;
+    part.size[dim] = end - begin;
+    part.offset += begin * box->stride[dim];
+    return part;
+}
+
 /* Whether `box` has the dimensions of `shape` and lies within it. */
 bool tess_box_inside(const tess_box *box, const tess_shape *shape);
 

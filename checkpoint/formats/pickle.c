@@ -10,13 +10,44 @@
 
 /* Named as in Python's pickletools. */
 enum {
-    MARK = '(', EMPTY_TUPLE = ')', STOP = '.', BINBYTES = 'B', SHORT_BINBYTES = 'C', BINFLOAT = 'G',
-    BININT = 'J', BININT1 = 'K', BININT2 = 'M', NONE = 'N', BINPERSID = 'Q', REDUCE = 'R',
-    BINUNICODE = 'X', EMPTY_LIST = ']', APPEND = 'a', BUILD = 'b', GLOBAL = 'c', APPENDS = 'e',
-    BINGET = 'h', LONG_BINGET = 'j', BINPUT = 'q', LONG_BINPUT = 'r', SETITEM = 's', TUPLE = 't',
-    SETITEMS = 'u', EMPTY_DICT = '}', PROTO = 0x80, NEWOBJ = 0x81, TUPLE1 = 0x85, TUPLE2 = 0x86,
-    TUPLE3 = 0x87, NEWTRUE = 0x88, NEWFALSE = 0x89, LONG1 = 0x8A, SHORT_BINUNICODE = 0x8C,
-    STACK_GLOBAL = 0x93, MEMOIZE = 0x94, FRAME = 0x95
+    MARK = '(',
+    EMPTY_TUPLE = ')',
+    STOP = '.',
+    BINBYTES = 'B',
+    SHORT_BINBYTES = 'C',
+    BINFLOAT = 'G',
+    BININT = 'J',
+    BININT1 = 'K',
+    BININT2 = 'M',
+    NONE = 'N',
+    BINPERSID = 'Q',
+    REDUCE = 'R',
+    BINUNICODE = 'X',
+    EMPTY_LIST = ']',
+    APPEND = 'a',
+    BUILD = 'b',
+    GLOBAL = 'c',
+    APPENDS = 'e',
+    BINGET = 'h',
+    LONG_BINGET = 'j',
+    BINPUT = 'q',
+    LONG_BINPUT = 'r',
+    SETITEM = 's',
+    TUPLE = 't',
+    SETITEMS = 'u',
+    EMPTY_DICT = '}',
+    PROTO = 0x80,
+    NEWOBJ = 0x81,
+    TUPLE1 = 0x85,
+    TUPLE2 = 0x86,
+    TUPLE3 = 0x87,
+    NEWTRUE = 0x88,
+    NEWFALSE = 0x89,
+    LONG1 = 0x8A,
+    SHORT_BINUNICODE = 0x8C,
+    STACK_GLOBAL = 0x93,
+    MEMOIZE = 0x94,
+    FRAME = 0x95
 };
 
 struct tess_pickle_block {
@@ -118,7 +149,8 @@ static tess_status push_integer(machine *m, size_t bytes, bool is_signed) {
     if (bytes > 8) return TESS_FAIL(TESS_ERR_UNSUPPORTED, "an integer has more than 64 bits");
     uint64_t value = 0;
     TESS_TRY(take_unsigned(m, bytes, &value));
-    if (is_signed && bytes > 0 && bytes < 8 && value >> (8 * bytes - 1)) value |= UINT64_MAX << (8 * bytes);
+    if (is_signed && bytes > 0 && bytes < 8 && value >> (8 * bytes - 1))
+        value |= UINT64_MAX << (8 * bytes);
     return push_new(m, (tess_pickled){.kind = TESS_PICKLED_INT, .integer = (int64_t)value});
 }
 
@@ -142,8 +174,8 @@ static tess_status push_text(machine *m, tess_pickled_kind kind, size_t length_b
     return push_new(m, (tess_pickled){.kind = kind, .count = (uint32_t)length, .text = text});
 }
 
-static tess_status push_global(machine *m, const void *module, size_t module_bytes, const void *name,
-                               size_t name_bytes) {
+static tess_status push_global(machine *m, const void *module, size_t module_bytes,
+                               const void *name, size_t name_bytes) {
     const size_t bytes = module_bytes + 1 + name_bytes;
     if (bytes > MAX_GLOBAL_BYTES) return malformed("the name of a type is too long");
     char *text = allocate(m, bytes + 1);
@@ -152,9 +184,11 @@ static tess_status push_global(machine *m, const void *module, size_t module_byt
     text[module_bytes] = '.';
     memcpy(text + module_bytes + 1, name, name_bytes);
     if (strlen(text) != bytes || !tess_pickle_allows(text)) {
-        return TESS_FAIL(TESS_ERR_UNSUPPORTED, "'%s' is not among the types that Tessera accepts", text);
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED, "'%s' is not among the types that Tessera accepts",
+                         text);
     }
-    return push_new(m, (tess_pickled){.kind = TESS_PICKLED_GLOBAL, .count = (uint32_t)bytes, .text = text});
+    return push_new(
+        m, (tess_pickled){.kind = TESS_PICKLED_GLOBAL, .count = (uint32_t)bytes, .text = text});
 }
 
 static tess_status global_from_lines(machine *m) {
@@ -162,7 +196,8 @@ static tess_status global_from_lines(machine *m) {
     const uint8_t *second = first ? memchr(first + 1, '\n', (size_t)(m->end - first - 1)) : NULL;
     if (!second) return malformed("truncated");
     m->at = second + 1;
-    return push_global(m, module, (size_t)(first - module), first + 1, (size_t)(second - first - 1));
+    return push_global(m, module, (size_t)(first - module), first + 1,
+                       (size_t)(second - first - 1));
 }
 
 static tess_status global_from_stack(machine *m) {
@@ -174,7 +209,8 @@ static tess_status global_from_stack(machine *m) {
     return push_global(m, names[0]->text, names[0]->count, names[1]->text, names[1]->count);
 }
 
-static tess_status push_items(machine *m, tess_pickled_kind kind, tess_pickled **nodes, size_t count) {
+static tess_status push_items(machine *m, tess_pickled_kind kind, tess_pickled **nodes,
+                              size_t count) {
     tess_pickled **items = allocate(m, count * sizeof *items);
     if (!items) return TESS_ERR_MEMORY;
     memcpy((void *)items, (void *)nodes, count * sizeof *items);
@@ -281,7 +317,9 @@ static tess_status step(machine *m, uint64_t operation) {
     case MARK: return push(m, NULL);
     case NONE: return push_new(m, (tess_pickled){.kind = TESS_PICKLED_NONE});
     case NEWTRUE:
-    case NEWFALSE: return push_new(m, (tess_pickled){.kind = TESS_PICKLED_BOOL, .integer = operation == NEWTRUE});
+    case NEWFALSE:
+        return push_new(m,
+                        (tess_pickled){.kind = TESS_PICKLED_BOOL, .integer = operation == NEWTRUE});
     case BININT1: return push_integer(m, 1, false);
     case BININT2: return push_integer(m, 2, false);
     case BININT: return push_integer(m, 4, true);
@@ -314,7 +352,8 @@ static tess_status step(machine *m, uint64_t operation) {
     case BINGET: return recall(m, 1);
     case LONG_BINGET: return recall(m, 4);
     default:
-        return TESS_FAIL(TESS_ERR_UNSUPPORTED, "operation 0x%02x is not among those that Tessera accepts",
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED,
+                         "operation 0x%02x is not among those that Tessera accepts",
                          (unsigned)operation);
     }
 }
@@ -334,7 +373,8 @@ static tess_status run(machine *m) {
 
 tess_status tess_pickle_parse(const uint8_t *data, size_t bytes, tess_pickle *pickle) {
     *pickle = (tess_pickle){0};
-    if (bytes < 2 || bytes > TESS_PICKLE_MAX_BYTES || data[0] != PROTO || data[1] < 2 || data[1] > 5) {
+    if (bytes < 2 || bytes > TESS_PICKLE_MAX_BYTES || data[0] != PROTO || data[1] < 2 ||
+        data[1] > 5) {
         return malformed("not a pickle of protocol 2 to 5");
     }
     machine m = {.pickle = pickle, .at = data + 2, .end = data + bytes, .copy_budget = bytes};

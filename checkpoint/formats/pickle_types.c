@@ -81,7 +81,8 @@ bool tess_pickle_allows(const char *global) {
 }
 
 tess_dtype tess_pickled_dtype(const tess_pickled *node) {
-    const torch_type *type = tess_pickled_is(node, TESS_PICKLED_GLOBAL) ? find_type(node->text) : NULL;
+    const torch_type *type =
+        tess_pickled_is(node, TESS_PICKLED_GLOBAL) ? find_type(node->text) : NULL;
     return type ? type->dtype : TESS_DTYPE_DEFAULT;
 }
 
@@ -94,7 +95,8 @@ bool tess_pickled_is_a(const tess_pickled *node, const char *global) {
 }
 
 int64_t tess_pickled_length(const tess_pickled *node) {
-    const bool sequence = tess_pickled_is(node, TESS_PICKLED_TUPLE) || tess_pickled_is(node, TESS_PICKLED_LIST);
+    const bool sequence =
+        tess_pickled_is(node, TESS_PICKLED_TUPLE) || tess_pickled_is(node, TESS_PICKLED_LIST);
     return sequence ? node->count : 0;
 }
 
@@ -107,7 +109,8 @@ const tess_pickled *tess_pickled_field(const tess_pickled *node, const char *nam
     if (!tess_pickled_is(state, TESS_PICKLED_DICT)) return NULL;
     for (uint32_t i = 0; i < state->count && i < 2 * MAX_FIELDS; i += 2) {
         const tess_pickled *key = state->items[i];
-        if (key->kind == TESS_PICKLED_STRING && strcmp(key->text, name) == 0) return state->items[i + 1];
+        if (key->kind == TESS_PICKLED_STRING && strcmp(key->text, name) == 0)
+            return state->items[i + 1];
     }
     return NULL;
 }

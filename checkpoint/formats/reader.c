@@ -20,7 +20,8 @@ struct tess_reader {
 };
 
 /* In the order of asking. Safetensors comes last, and explains whatever is no checkpoint at all. */
-static const tess_reader_format *const formats[] = {&tess_native_reader, &tess_safetensors_reader};
+static const tess_reader_format *const formats[] = {&tess_native_reader, &tess_hdf5_reader,
+                                                    &tess_dcp_reader, &tess_safetensors_reader};
 
 const char *tess_format_name(tess_format format) {
     static const char *const names[] = {"sharded",         "full", "safetensors", "hdf5",

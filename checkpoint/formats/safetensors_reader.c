@@ -290,4 +290,4 @@ const tess_reader_format tess_safetensors_reader = {.open = open_safetensors,
                                                     .read = tess_chunks_read,
                                                     .check = tess_chunks_check,
                                                     .verify = tess_chunks_verify,
-.close = tess_chunks_close};
+                                                    .close = tess_chunks_close};

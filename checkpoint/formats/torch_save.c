@@ -62,10 +62,12 @@ static tess_status place(const tess_zip *zip, const tess_pickled *tensor, tess_d
     tess_shape shape, strides, expected = {.ndim = box.ndim};
     if (!key || !tess_pickled_size(tess_pickled_item(arguments, 1), &box.offset) ||
         !tess_pickled_shape(tess_pickled_item(arguments, 2), &shape) ||
-        !tess_pickled_shape(tess_pickled_item(arguments, 3), &strides) || strides.ndim != shape.ndim) {
+        !tess_pickled_shape(tess_pickled_item(arguments, 3), &strides) ||
+        strides.ndim != shape.ndim) {
         return TESS_FAIL(TESS_ERR_CORRUPT, "a piece is not a plain tensor");
     }
-    const tess_dtype found = tess_pickled_dtype(typed ? tess_pickled_item(storage, 1) : tess_pickled_item(arguments, 6));
+    const tess_dtype found =
+        tess_pickled_dtype(typed ? tess_pickled_item(storage, 1) : tess_pickled_item(arguments, 6));
     memcpy(expected.dims, box.size, sizeof expected.dims);
     if (found != dtype || !tess_shape_equal(&shape, &expected)) {
         return TESS_FAIL(TESS_ERR_CORRUPT, "a piece is %s %s, but .metadata says %s %s",
@@ -78,10 +80,14 @@ static tess_status place(const tess_zip *zip, const tess_pickled *tensor, tess_d
     snprintf(name, sizeof name, "data/%s", key);
     TESS_TRY(required(tess_zip_find(zip, name, &record)));
     if (!fits_storage(&box, record.bytes / (int64_t)tess_dtype_bytes(dtype))) {
-        return TESS_FAIL(TESS_ERR_CORRUPT, "a piece reaches past its %" PRId64 " bytes of storage", record.bytes);
+        return TESS_FAIL(TESS_ERR_CORRUPT, "a piece reaches past its %" PRId64 " bytes of storage",
+                         record.bytes);
     }
-    *chunk = (tess_file_chunk){.box = box, .file = chunk->file, .position = record.position,
-                               .crc = {.bytes = record.crc ? record.bytes : 0, .expected = record.crc}};
+    *chunk =
+        (tess_file_chunk){.box = box,
+                          .file = chunk->file,
+                          .position = record.position,
+                          .crc = {.bytes = record.crc ? record.bytes : 0, .expected = record.crc}};
     return TESS_OK;
 }
 
@@ -114,9 +120,11 @@ static tess_status put_json(json_t *parent, const char *key, const tess_pickled 
     case TESS_PICKLED_BOOL: return tess_json_put(parent, key, json_boolean(node->integer));
     case TESS_PICKLED_INT: return tess_json_put(parent, key, json_integer(node->integer));
     case TESS_PICKLED_FLOAT:
-        return isfinite(node->real) ? tess_json_put(parent, key, json_real(node->real)) : TESS_ERR_UNSUPPORTED;
+        return isfinite(node->real) ? tess_json_put(parent, key, json_real(node->real))
+                                    : TESS_ERR_UNSUPPORTED;
     case TESS_PICKLED_STRING:
-        return is_text(node) ? tess_json_put(parent, key, json_string(node->text)) : TESS_ERR_UNSUPPORTED;
+        return is_text(node) ? tess_json_put(parent, key, json_string(node->text))
+                             : TESS_ERR_UNSUPPORTED;
     case TESS_PICKLED_TUPLE:
     case TESS_PICKLED_LIST:
     case TESS_PICKLED_DICT: break;
@@ -134,11 +142,16 @@ static tess_status put_json(json_t *parent, const char *key, const tess_pickled 
 }
 
 /* `text` receives what the value's data points at, if that is not in the pickle. */
-static tess_status to_value(const tess_pickled *node, int64_t budget, tess_value *value, char **text) {
+static tess_status to_value(const tess_pickled *node, int64_t budget, tess_value *value,
+                            char **text) {
     switch (node->kind) {
     case TESS_PICKLED_BOOL:
-    case TESS_PICKLED_INT: *value = (tess_value){.kind = TESS_VALUE_INT, .integer = node->integer}; return TESS_OK;
-    case TESS_PICKLED_FLOAT: *value = (tess_value){.kind = TESS_VALUE_FLOAT, .real = node->real}; return TESS_OK;
+    case TESS_PICKLED_INT:
+        *value = (tess_value){.kind = TESS_VALUE_INT, .integer = node->integer};
+        return TESS_OK;
+    case TESS_PICKLED_FLOAT:
+        *value = (tess_value){.kind = TESS_VALUE_FLOAT, .real = node->real};
+        return TESS_OK;
     case TESS_PICKLED_STRING: *value = tess_text_value(node->text, node->count); return TESS_OK;
     case TESS_PICKLED_BYTES:
         *value = (tess_value){.kind = TESS_VALUE_BYTES, .data = node->text, .bytes = node->count};
@@ -155,8 +168,9 @@ static tess_status to_value(const tess_pickled *node, int64_t budget, tess_value
 
 static tess_status read_archive(const tess_zip *zip, tess_value *value, char **data) {
     if (zip->bytes > TESS_FILE_MAX_VALUE_BYTES) {
-        return TESS_FAIL(TESS_ERR_UNSUPPORTED, "a Python object of %" PRId64 " bytes; the limit is %d",
-                         zip->bytes, TESS_FILE_MAX_VALUE_BYTES);
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED,
+                         "a Python object of %" PRId64 " bytes; the limit is %d", zip->bytes,
+                         TESS_FILE_MAX_VALUE_BYTES);
     }
     TESS_TRY(TESS_NEW(*data, zip->bytes + 1));
     *value = (tess_value){.kind = TESS_VALUE_BYTES, .data = *data, .bytes = zip->bytes};
@@ -172,7 +186,8 @@ tess_status tess_torch_add_value(const tess_io_file *file, int64_t position, int
     tess_status status;
     TESS_TRY_GOTO(tess_zip_open(file, position, bytes, &zip));
     status = read_pickle(&zip, MAX_DECODED_BYTES, &pickle);
-    if (status == TESS_OK) status = to_value(pickle.root, tess_min(4 * bytes, MAX_DECODED_BYTES), &value, &data);
+    if (status == TESS_OK)
+        status = to_value(pickle.root, tess_min(4 * bytes, MAX_DECODED_BYTES), &value, &data);
     if (status == TESS_ERR_UNSUPPORTED) status = read_archive(&zip, &value, &data);
     if (status == TESS_OK) status = tess_catalog_add_value(catalog, name, TESS_EVERY_RANK, &value);
 cleanup:

@@ -1,4 +1,5 @@
-/* What torch.save wrote for one item of a DCP checkpoint: a zip archive of a pickle and its storage.
+/* What torch.save wrote for one item of a DCP checkpoint: a zip archive of a pickle and its
+ * storage.
  */
 #ifndef TESS_CHECKPOINT_FORMATS_TORCH_SAVE_H
 #define TESS_CHECKPOINT_FORMATS_TORCH_SAVE_H

@@ -21,21 +21,38 @@ struct tess_writer {
     int64_t current, written; /* the first unfinished tensor, and its elements so far */
 };
 
-/* Replacing a folder deletes all that is in it, so it must look like a checkpoint. */
+static bool belongs_to_checkpoint(const char *name) {
+    static const char *const endings[] = {".h5",        ".safetensors", ".distcp",   ".metadata",
+                                          ".json",      ".model",       ".tiktoken", ".jinja",
+                                          "merges.txt", "vocab.txt",    ".DS_Store"};
+    for (size_t i = 0; i < TESS_COUNT_OF(endings); i++) {
+        if (tess_ends_with(name, endings[i])) return true;
+    }
+    return false;
+}
+
+/* Replacing a folder deletes all that is in it, so it must be a checkpoint and nothing else. */
 static tess_status check_folder(const char *path, bool overwrite) {
     tess_io_listing listing = {0};
     TESS_TRY(tess_io_list(path, &listing));
-    const bool empty = listing.count == 0;
+    const char *stranger = NULL;
     bool checkpoint = false;
     for (int64_t i = 0; i < listing.count; i++) {
         const char *name = listing.names[i];
-        checkpoint |= tess_ends_with(name, ".h5") || tess_ends_with(name, ".safetensors") ||
+        if (!belongs_to_checkpoint(name)) stranger = name;
+        checkpoint |= strcmp(name, "index.h5") == 0 || tess_ends_with(name, ".safetensors") ||
                       tess_ends_with(name, ".distcp");
     }
+    tess_status status = TESS_OK;
+    if (listing.count && !overwrite) {
+        status = TESS_FAIL(TESS_ERR_EXISTS, "it already exists");
+    } else if (listing.count && (stranger || !checkpoint)) {
+        status = TESS_FAIL(TESS_ERR_EXISTS,
+                           "only a checkpoint's folder is ever replaced, and this one holds '%s'",
+                           stranger ? stranger : listing.names[0]);
+    }
     tess_io_listing_free(&listing);
-    if (empty || (overwrite && checkpoint)) return TESS_OK;
-    if (checkpoint) return TESS_FAIL(TESS_ERR_EXISTS, "it already exists");
-    return TESS_FAIL(TESS_ERR_EXISTS, "it exists and is not a checkpoint, so it is never replaced");
+    return status;
 }
 
 static tess_status configure(tess_writer *writer, const char *path, const tess_writer_opts *opts) {

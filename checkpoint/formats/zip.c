@@ -10,7 +10,8 @@ enum { END_BYTES = 22, LOCATOR_BYTES = 20, END64_BYTES = 56, ENTRY_BYTES = 46, L
 #define MAX_DIRECTORY_BYTES (1 << 20)
 
 static tess_status damaged(const tess_zip *zip, const char *why) {
-    return TESS_FAIL(TESS_ERR_CORRUPT, "the zip archive at byte %" PRId64 " %s", zip->position, why);
+    return TESS_FAIL(TESS_ERR_CORRUPT, "the zip archive at byte %" PRId64 " %s", zip->position,
+                     why);
 }
 
 static bool inside(const tess_zip *zip, uint64_t offset, uint64_t bytes) {
@@ -33,14 +34,16 @@ static tess_status locate_directory(const tess_zip *zip, uint64_t *offset, uint6
     *offset = tess_little_endian(tail + end + 16, 4);
     if (end < LOCATOR_BYTES || memcmp(tail + end - LOCATOR_BYTES, "PK\6\7", 4) != 0) return TESS_OK;
     uint8_t end64[END64_BYTES];
-    TESS_TRY(read_at(zip, end64, END64_BYTES, tess_little_endian(tail + end - LOCATOR_BYTES + 8, 8)));
+    TESS_TRY(
+        read_at(zip, end64, END64_BYTES, tess_little_endian(tail + end - LOCATOR_BYTES + 8, 8)));
     if (memcmp(end64, "PK\6\6", 4) != 0) return damaged(zip, "has no zip64 end record");
     *bytes = tess_little_endian(end64 + 40, 8);
     *offset = tess_little_endian(end64 + 48, 8);
     return TESS_OK;
 }
 
-tess_status tess_zip_open(const tess_io_file *file, int64_t position, int64_t bytes, tess_zip *zip) {
+tess_status tess_zip_open(const tess_io_file *file, int64_t position, int64_t bytes,
+                          tess_zip *zip) {
     *zip = (tess_zip){.file = file, .position = position, .bytes = bytes};
     if (bytes > file->bytes - position) {
         return TESS_FAIL(TESS_ERR_CORRUPT,
@@ -80,9 +83,11 @@ static tess_status describe(const tess_zip *zip, const uint8_t *entry, tess_zip_
     enum { SIZE, STORED_SIZE, OFFSET };
     uint64_t fields[3] = {tess_little_endian(entry + 24, 4), tess_little_endian(entry + 20, 4),
                           tess_little_endian(entry + 42, 4)};
-    widen(fields, entry + ENTRY_BYTES + tess_little_endian(entry + 28, 2), tess_little_endian(entry + 30, 2));
+    widen(fields, entry + ENTRY_BYTES + tess_little_endian(entry + 28, 2),
+          tess_little_endian(entry + 30, 2));
     const bool encrypted = entry[8] & 1;
-    if (encrypted || tess_little_endian(entry + 10, 2) != 0 || fields[SIZE] != fields[STORED_SIZE]) {
+    if (encrypted || tess_little_endian(entry + 10, 2) != 0 ||
+        fields[SIZE] != fields[STORED_SIZE]) {
         return damaged(zip, "is compressed or encrypted");
     }
     uint8_t local[LOCAL_BYTES];
@@ -104,10 +109,12 @@ tess_status tess_zip_find(const tess_zip *zip, const char *name, tess_zip_record
             return damaged(zip, "has a malformed directory");
         }
         const uint64_t path_bytes = tess_little_endian(entry + 28, 2);
-        at += ENTRY_BYTES + path_bytes + tess_little_endian(entry + 30, 2) + tess_little_endian(entry + 32, 2);
+        at += ENTRY_BYTES + path_bytes + tess_little_endian(entry + 30, 2) +
+              tess_little_endian(entry + 32, 2);
         if (at > end) return damaged(zip, "has a malformed directory");
         const uint8_t *path = entry + ENTRY_BYTES, *slash = memchr(path, '/', path_bytes);
-        if (slash && slash + 1 + wanted == path + path_bytes && memcmp(slash + 1, name, wanted) == 0) {
+        if (slash && slash + 1 + wanted == path + path_bytes &&
+            memcmp(slash + 1, name, wanted) == 0) {
             return describe(zip, entry, record);
         }
     }
@@ -120,8 +127,9 @@ tess_status tess_zip_read(const tess_zip *zip, const char *name, int64_t max_byt
     tess_zip_record record;
     TESS_TRY(tess_zip_find(zip, name, &record));
     if (record.bytes > max_bytes) {
-        return TESS_FAIL(TESS_ERR_UNSUPPORTED, "the record '%s' has %" PRId64 " bytes; the limit is %" PRId64,
-                         name, record.bytes, max_bytes);
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED,
+                         "the record '%s' has %" PRId64 " bytes; the limit is %" PRId64, name,
+                         record.bytes, max_bytes);
     }
     TESS_TRY(TESS_NEW(*data, record.bytes + 1));
     *bytes = record.bytes;

@@ -1,4 +1,5 @@
-/* An uncompressed zip or zip64 archive that lies somewhere inside a file, as torch.save writes it. */
+/* An uncompressed zip or zip64 archive that lies somewhere inside a file, as torch.save writes it.
+ */
 #ifndef TESS_CHECKPOINT_FORMATS_ZIP_H
 #define TESS_CHECKPOINT_FORMATS_ZIP_H
 

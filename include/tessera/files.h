@@ -38,8 +38,6 @@ typedef struct tess_stored_tensor {
     tess_dtype dtype;
 } tess_stored_tensor;
 
-#define TESS_EVERY_RANK (-1)
-
 /* A small value in a checkpoint. Lent by pointer; later versions may append fields. */
 typedef struct tess_stored_value {
     const char *name;
@@ -79,8 +77,9 @@ typedef struct tess_stored_box {
 typedef struct tess_reader tess_reader;
 
 typedef struct tess_reader_opts {
-    uint32_t struct_size;
+    size_t struct_size;
     int32_t skip_checksums; /* non-zero: tess_reader_read trusts the payload */
+    int32_t reserved;
     int64_t
         max_chunk_bytes; /* refuses to unpack larger compressed HDF5 chunks; default: no limit */
 } tess_reader_opts;
@@ -91,13 +90,17 @@ typedef struct tess_reader_opts {
  * there is nothing at `path`, and with CORRUPT if it is no checkpoint or a malformed one. */
 TESS_API tess_status tess_reader_create(const char *path, const tess_reader_opts *opts,
                                         tess_reader **out);
+
+/* Closes the files and frees all that the reader lent. */
 TESS_API void tess_reader_release(tess_reader **reader);
 
 /* The format, the counts and the saved mesh. */
 TESS_API const tess_file_info *tess_reader_info(const tess_reader *reader);
 
-/* Tensors in strcmp order of their names; values by name, then rank. NULL if out of range. */
+/* The tensors in strcmp order of their names. NULL if out of range. */
 TESS_API const tess_stored_tensor *tess_reader_tensor(const tess_reader *reader, int64_t index);
+
+/* The values in order of name, then rank. NULL if out of range. */
 TESS_API const tess_stored_value *tess_reader_value(const tess_reader *reader, int64_t index);
 
 /* What is in the checkpoint but in neither of those lists. NULL if out of range. */
@@ -136,9 +139,9 @@ TESS_API int64_t tess_reader_bytes_read(const tess_reader *reader);
 typedef struct tess_writer tess_writer;
 
 typedef struct tess_writer_opts {
-    uint32_t struct_size;
+    size_t struct_size;
     tess_format format;     /* SHARDED, FULL or SAFETENSORS */
-    int64_t overwrite;      /* non-zero: publishing replaces a checkpoint that is at the path */
+    int32_t overwrite;      /* non-zero: publishing replaces a checkpoint that is at the path */
     int64_t max_file_bytes; /* Hugging Face folders: payload per file, unless one tensor has more;
                                default 5 GB */
     tess_shape mesh;        /* SHARDED: the mesh that layouts refer to; default one rank */

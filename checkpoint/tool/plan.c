@@ -1,0 +1,122 @@
+/* A plan is a JSON object from patterns to cuts. The first pattern that matches a tensor applies,
+ * and its axes cut in the order written:
+ *     {"*.q_proj.weight": {"tp": {"dim": 0, "granule": 64}, "dp": 0}, "*": {"dp": 0}} */
+#include "tool.h"
+
+#include <jansson.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct rule {
+    const char *pattern; /* lent by the plan's JSON */
+    tess_placement placements[TESS_MAX_AXES];
+    bool used;
+} rule;
+
+struct plan {
+    json_t *json;
+    rule *rules;
+    size_t count;
+};
+
+static tess_status read_cut(const options *opts, const char *axis_name, json_t *cut, int32_t order,
+                            rule *r) {
+    int axis = 0;
+    while (axis < opts->writer.mesh.ndim && strcmp(opts->axis_names[axis], axis_name) != 0) axis++;
+    if (axis == opts->writer.mesh.ndim)
+        return FAIL(TESS_ERR_ARGUMENT, "--mesh has no axis '%s'", axis_name);
+    json_int_t dim = json_integer_value(cut), granule = 1;
+    const bool well_formed = json_is_integer(cut) || json_unpack(cut, "{s:I, s?I !}", "dim", &dim,
+                                                                 "granule", &granule) == 0;
+    if (!well_formed || dim < -TESS_MAX_DIMS || dim >= TESS_MAX_DIMS || granule < 1) {
+        return FAIL(TESS_ERR_ARGUMENT,
+                    "axis '%s' needs a dimension, or {\"dim\": D, \"granule\": G}", axis_name);
+    }
+    r->placements[axis] = (tess_placement){
+        .kind = TESS_PLACE_SHARD, .dim = (int32_t)dim, .order = order, .granule = granule};
+    return TESS_OK;
+}
+
+static tess_status read_rule(const options *opts, json_t *cuts, rule *r) {
+    if (!json_is_object(cuts))
+        return FAIL(TESS_ERR_ARGUMENT, "it needs an object such as {\"dp\": 0}");
+    const char *axis_name;
+    json_t *cut;
+    int32_t order = 0;
+    json_object_foreach(cuts, axis_name, cut) {
+        TRY(read_cut(opts, axis_name, cut, order++, r));
+    }
+    return TESS_OK;
+}
+
+tess_status plan_parse(const options *opts, const char *text, plan **out) {
+    TRY(NEW(*out, 1));
+    plan *p = *out;
+    json_error_t error;
+    p->json = json_loads(text, JSON_REJECT_DUPLICATES, &error);
+    if (!p->json) {
+        return FAIL(TESS_ERR_ARGUMENT, "not valid JSON: line %d, column %d: %s", error.line,
+                    error.column, error.text);
+    }
+    if (!json_is_object(p->json)) return FAIL(TESS_ERR_ARGUMENT, "not a JSON object");
+    TRY(NEW(p->rules, json_object_size(p->json)));
+    const char *pattern;
+    json_t *cuts;
+    json_object_foreach(p->json, pattern, cuts) {
+        rule *r = &p->rules[p->count++];
+        r->pattern = pattern;
+        TRY(tess_error_wrap(read_rule(opts, cuts, r), "rule '%s'", pattern));
+    }
+    return TESS_OK;
+}
+
+tess_status plan_create(const options *opts, plan **out) {
+    if (opts->plan) {
+        char *text = NULL;
+        TRY(tess_file_read_text(opts->plan, &text));
+        const tess_status status = plan_parse(opts, text, out);
+        free(text);
+        return tess_error_wrap(status, "%s", opts->plan);
+    }
+    /* Every axis cuts rows, the last axis first, as FSDP cuts what tensor parallelism leaves. */
+    TRY(NEW(*out, 1));
+    TRY(NEW((*out)->rules, 1));
+    rule *r = &(*out)->rules[(*out)->count++];
+    *r = (rule){.pattern = "*", .used = true};
+    const int32_t axes = (int32_t)opts->writer.mesh.ndim;
+    for (int32_t axis = 0; axis < axes; axis++)
+        r->placements[axis] = (tess_placement)TESS_SHARD_ORDERED(0, axes - 1 - axis);
+    return TESS_OK;
+}
+
+void plan_place(plan *p, const char *name, tess_layout *layout) {
+    /* optim/X/exp_avg is cut like model/X. */
+    char parameter[TESS_FILE_MAX_NAME_BYTES + 1] = "";
+    const char *key = strrchr(name, '/');
+    if (strncmp(name, "optim/", 6) == 0 && key > name + 5) {
+        snprintf(parameter, sizeof parameter, "model/%.*s", (int)(key - name - 6), name + 6);
+    }
+    for (rule *r = p->rules; r < p->rules + p->count; r++) {
+        if (!matches(r->pattern, name) && !(*parameter && matches(r->pattern, parameter))) continue;
+        r->used = true;
+        if (layout->shape.ndim > 0) memcpy(layout->placements, r->placements, sizeof r->placements);
+        return;
+    }
+}
+
+tess_status plan_check_used(const plan *p) {
+    for (const rule *r = p->rules; r < p->rules + p->count; r++) {
+        if (!r->used && strcmp(r->pattern, "*") != 0) {
+            return FAIL(TESS_ERR_NOT_FOUND, "the plan's rule '%s' applies to no tensor",
+                        r->pattern);
+        }
+    }
+    return TESS_OK;
+}
+
+void plan_release(plan *p) {
+    if (!p) return;
+    json_decref(p->json);
+    free(p->rules);
+    free(p);
+}
