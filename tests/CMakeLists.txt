@@ -13,7 +13,7 @@ target_link_libraries(tess_test_harness PUBLIC tess_test_settings MPI::MPI_C)
 
 # The stand-in comes first: the suites after it link against it.
 foreach(folder standin core runtime backend dtensor ext shard state_dict checkpoint formats llama
-               api system bench)
+               gpu api system bench)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()
