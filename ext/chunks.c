@@ -71,8 +71,8 @@ tess_status tess_ext_chunk_tensor(tess_ext_binding *binding, const tess_tensor *
     binding->shards = out;
     const tess_status status = hooks->chunk_tensor(hooks->self, &binding->call, param, local);
     binding->shards = NULL;
-    if (status != TESS_OK) tess_shard_list_clear(tess_mesh_context(binding->call.mesh), out);
     count_hybrid_replicas(&binding->call, out);
+    if (status != TESS_OK) tess_shard_list_clear(tess_mesh_context(binding->call.mesh), out);
     return tess_ext_blame(binding, "chunk_tensor", status);
 }
 

@@ -12,7 +12,7 @@ target_compile_definitions(tess_test_plugin INTERFACE ZORDER_LIBRARY="$<TARGET_F
 target_link_options(tess_test_plugin INTERFACE -rdynamic)
 add_dependencies(tess_test_plugin test_zorder)
 
-tess_add_suite(ext SOURCES main.c binding.c conformance.c lifetime.c recording.c
+tess_add_suite(ext SOURCES main.c binding.c conformance.c lifetime.c recording.c storage.c
                            ${examples}/extensions/megatron.c
                LIBRARIES tess_allocation_faults tess_test_plugin
                RANKS 1 3 4 6 DELAYED_RANKS 4 STANDIN_RANKS 4)

@@ -24,6 +24,13 @@ tess_ext_samples megatron_samples(tess_mesh *mesh) {
                                               .user = tp);
 }
 
+tess_state_dict *make_dict(tess_state_kind kind) {
+    const tess_state_dict_opts opts = TESS_STATE_DICT_OPTS(.kind = kind);
+    tess_state_dict *dict = NULL;
+    ALL_OK(tess_state_dict_create(test_context(), &opts, &dict));
+    return dict;
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         RANK_TEST(plain_tensors_are_replicated_over_the_other_axes),
@@ -41,6 +48,10 @@ int main(void) {
         RANK_TEST(the_example_extensions_conform),
         RANK_TEST(the_check_names_the_hook_and_the_rule),
         RANK_TEST(the_check_sees_notes_leaked_on_the_heap),
+        RANK_TEST(opaque_storage_has_ordinary_tensors_in_its_state_dicts),
+        RANK_TEST(partial_gradients_are_summed_over_the_layouts_replicas),
+        RANK_TEST(replicated_kv_heads_count_once_in_the_norm),
+        RANK_TEST(units_on_different_meshes_share_a_state_dict),
         RANK_TEST(training_calls_only_the_two_flatten_hooks),
         RANK_TEST(each_kind_of_state_dict_calls_its_own_hooks),
         RANK_TEST(a_hook_that_fails_on_one_rank_fails_on_all),

@@ -8,8 +8,6 @@
 
 #include <stdio.h>
 #include <string.h>
-#include <tessera/optim.h>
-#include <tessera/state_dict.h>
 
 typedef struct recorder {
     char log[256];
@@ -151,13 +149,6 @@ void training_calls_only_the_two_flatten_hooks(void **state) {
         finish(&r);
         EXPECT_CALLS(&r, "N N X");
     }
-}
-
-static tess_state_dict *make_dict(tess_state_kind kind) {
-    const tess_state_dict_opts opts = TESS_STATE_DICT_OPTS(.kind = kind);
-    tess_state_dict *dict = NULL;
-    ALL_OK(tess_state_dict_create(test_context(), &opts, &dict));
-    return dict;
 }
 
 void each_kind_of_state_dict_calls_its_own_hooks(void **state) {

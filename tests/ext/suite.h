@@ -4,13 +4,16 @@
 
 #include "tests/support/harness.h"
 
-#include <tessera/ext.h>
+#include <tessera/tessera.h>
 
 /* As square a "dp" x "tp" mesh as the ranks allow. */
 tess_mesh *square_mesh(void);
 
 /* Megatron-style samples, cut by rows on the "tp" axis of `mesh`. */
 tess_ext_samples megatron_samples(tess_mesh *mesh);
+
+/* An empty dict. Collective. */
+tess_state_dict *make_dict(tess_state_kind kind);
 
 /* binding.c */
 void plain_tensors_are_replicated_over_the_other_axes(void **state);
@@ -32,6 +35,12 @@ void the_built_in_extensions_conform(void **state);
 void the_example_extensions_conform(void **state);
 void the_check_names_the_hook_and_the_rule(void **state);
 void the_check_sees_notes_leaked_on_the_heap(void **state);
+
+/* storage.c */
+void opaque_storage_has_ordinary_tensors_in_its_state_dicts(void **state);
+void partial_gradients_are_summed_over_the_layouts_replicas(void **state);
+void replicated_kv_heads_count_once_in_the_norm(void **state);
+void units_on_different_meshes_share_a_state_dict(void **state);
 
 /* recording.c */
 void training_calls_only_the_two_flatten_hooks(void **state);

@@ -73,7 +73,7 @@ void every_kind_has_the_models_values(void **state) {
 
 /* Each variant is a source and a destination of two kinds; the pairs shift with the ranks. */
 void every_kind_sets_a_model_on_another_mesh(void **state) {
-    model models[KINDS];
+    model models[KINDS] = {0};
     model_opts opts;
     for (int i = 0; model_variant(i, &opts); i++) models[i] = model_create(opts);
     for (int i = 0; i < 2 * KINDS; i++) {
