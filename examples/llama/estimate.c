@@ -126,12 +126,14 @@ static tess_status estimate_rank(const estimator *e, int64_t tp_rank, estimate *
     bytes[GRADIENTS] = costs.gradient_bytes;
     bytes[OPTIMIZER] = costs.optimizer_bytes;
     bytes[BUFFERS] = costs.arena_bytes;
+    const bool sharded = o->strategy != LLAMA_NO_SHARD;
+    const int64_t copies = o->replicate * (sharded ? 1 : o->dp);
+    /* Offloaded gradients wait on the device for their one all-reduce of the step. */
+    if (o->offload && o->accumulate > 1 && copies > 1) bytes[BUFFERS] += costs.gradient_bytes;
     bytes[ACTIVATIONS] = activation_bytes(o, &sizes);
     bytes[DEVICE] = -costs.host_bytes;
     for (int i = WEIGHTS; i <= ACTIVATIONS; i++) bytes[DEVICE] += bytes[i];
     bytes[HOST] = costs.host_bytes + IDS_COUNT * sizes.step_tokens * (int64_t)sizeof(int32_t);
-    const bool sharded = o->strategy != LLAMA_NO_SHARD;
-    const int64_t copies = o->replicate * (sharded ? 1 : o->dp);
     bytes[STAGING] = o->save_every ? (bytes[WEIGHTS] + bytes[OPTIMIZER]) / copies : 0;
 
     out->traffic = (llama_traffic){.dp = o->accumulate *

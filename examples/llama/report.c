@@ -12,6 +12,7 @@ static double now(void) {
 }
 
 llama_meter llama_meter_start(const llama_trainer *t) {
+    tess_context_reset_peaks(t->context);
     return (llama_meter){.first_step = t->step, .run_started = now(), .stats = TESS_STATS};
 }
 

@@ -22,8 +22,7 @@ if(standin_ranks)
 endif()
 
 add_library(llama_launch STATIC launch.c)
-target_compile_definitions(llama_launch PRIVATE MPIEXEC="${MPIEXEC_EXECUTABLE}"
-                                                MPIEXEC_NUMPROC_FLAG="${MPIEXEC_NUMPROC_FLAG}")
+target_compile_definitions(llama_launch PRIVATE MPIEXEC="${MPIEXEC_EXECUTABLE}")
 target_link_libraries(llama_launch PUBLIC tess_test_settings tessera_offline tessera::jansson m)
 
 # Builds <name>.c, which launches the trainer, and registers its groups of tests. The `core` groups
@@ -47,7 +46,7 @@ function(add_trainer_suite name)
   endif()
 endfunction()
 
-add_trainer_suite(parity core meshes features matrix all_meshes all_features
+add_trainer_suite(parity core single meshes features matrix all_meshes all_features
                   standin meshes features)
 add_trainer_suite(resume core round_trip matrix rules standin round_trip)
 add_trainer_suite(inputs core data refusals matrix models)

@@ -14,8 +14,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define FIXTURES TESTS_DIR "/oracle/fixtures"
-
 static const char *program, *device;
 static char folder_path[PATH_MAX];
 static pid_t running;
@@ -87,6 +85,15 @@ bool exists(const char *path) {
     return access(path, F_OK) == 0;
 }
 
+static const char *setting(const char *variable, const char *fallback) {
+    const char *value = getenv(variable);
+    return value && *value ? value : fallback;
+}
+
+static const char *fixtures(void) {
+    return setting("TESSERA_FIXTURES", TESTS_DIR "/oracle/fixtures");
+}
+
 static void link_entries(const char *into, const char *from, bool with_weights) {
     DIR *listing = opendir(from);
     assert_non_null(listing);
@@ -100,7 +107,7 @@ static void link_entries(const char *into, const char *from, bool with_weights) 
 
 void derive_model(const char *folder, const char *base, const char *changes, bool with_weights) {
     assert_int_equal(mkdir(folder, 0777), 0);
-    link_entries(folder, text_of(FIXTURES "/%s", base), with_weights);
+    link_entries(folder, text_of("%s/%s", fixtures(), base), with_weights);
     const char *path = text_of("%s/config.json", folder);
     json_t *config = read_json(path);
     assert_int_equal(json_object_update(config, keep(json_loads(changes, 0, NULL), true)), 0);
@@ -111,15 +118,9 @@ run start(int ranks, const char *flags) {
     /* A launcher reports one exit status, so each rank is wrapped to leave its own, and its id. */
     static const char wrapper[] = "trap : USR1; sh -c 'echo $$ >>pids; exec \"$0\" \"$@\"' \"$0\" "
                                   "\"$@\"; echo $? >>exit-codes";
-    const char *words[128] = {MPIEXEC,
-                              MPIEXEC_NUMPROC_FLAG,
-                              text_of("%d", ranks),
-                              "sh",
-                              "-c",
-                              wrapper,
-                              program,
-                              "--device",
-                              device};
+    const char *launcher = setting("TESSERA_MPIEXEC", MPIEXEC), *size = text_of("%d", ranks);
+    const char *words[128] = {launcher, "-n",    size,       "sh",  "-c",
+                              wrapper,  program, "--device", device};
     size_t count = 9;
     char *rest = keep(strdup(flags), false);
     for (const char *word; (word = strsep(&rest, " "));) {
@@ -235,11 +236,9 @@ void expect_same_steps(const run *found, const run *expected, int first, int las
 }
 
 int enter_folder(void **state) {
-    const char *temporary = getenv("TMPDIR");
-    snprintf(folder_path, sizeof folder_path, "%s/tessera-llama-XXXXXX",
-             temporary ? temporary : "/tmp");
+    snprintf(folder_path, sizeof folder_path, "%s/tessera-llama-XXXXXX", setting("TMPDIR", "/tmp"));
     if (!mkdtemp(folder_path) || chdir(folder_path) != 0) return -1;
-    link_entries(".", FIXTURES, true);
+    link_entries(".", fixtures(), true);
     return 0;
 }
 
@@ -266,6 +265,8 @@ int leave_folder(void **state) {
 
 int run_group(int argc, char **argv, const test_group *groups, size_t count) {
     const char *filter = getenv("TESSERA_TEST_FILTER");
+    /* Tests run side by side, where threads that spin would take each other's cores. */
+    setenv("OMP_WAIT_POLICY", "passive", 0);
     if (filter) cmocka_set_test_filter(filter);
     for (size_t i = 0; argc == 4 && i < count; i++) {
         if (strcmp(argv[3], groups[i].name) != 0) continue;

@@ -1,7 +1,8 @@
 /* Runs tessera-llama as a user would, and reads what it printed.
  *
  * Each test starts in an empty working folder, but for links to the models of
- * tests/oracle/fixtures. Whatever the functions below return is freed when the test ends. */
+ * tests/oracle/fixtures. Whatever the functions below return is freed when the test ends.
+ * TESSERA_FIXTURES and TESSERA_MPIEXEC, as absolute paths, replace the folder and the launcher. */
 #ifndef TESS_TESTS_LLAMA_LAUNCH_H
 #define TESS_TESTS_LLAMA_LAUNCH_H
 

@@ -130,6 +130,7 @@ static void the_plan_matches_runs_with_every_option(void **state) {
     expect_plan_holds(UNEVEN "--seq 9 --replicate 2 --dp 2 --batch 8 --accumulate 2 --offload");
     expect_plan_holds(TINY "--seq 9 --dp 2 --strategy shard-grad-op --accumulate 2 --prefetch 0");
     expect_plan_holds(TINY "--seq 9 --replicate 2 --dp 2 --strategy no-shard");
+    expect_plan_holds(UNEVEN "--seq 9 --dp 2 --strategy no-shard --accumulate 2 --offload");
 }
 
 static void the_plan_needs_only_a_config(void **state) {
