@@ -51,3 +51,6 @@ add_trainer_suite(parity core single meshes features matrix all_meshes all_featu
 add_trainer_suite(resume core round_trip matrix rules standin round_trip)
 add_trainer_suite(inputs core data refusals matrix models)
 add_trainer_suite(output core plan sample matrix reports all_plans standin plan)
+if(TARGET tessera-llama-standin)
+  set_property(TEST llama_parity.features.standin APPEND PROPERTY LABELS matrix)
+endif()
