@@ -10,8 +10,8 @@ target_compile_definitions(tess_standin_settings INTERFACE TESS_CUDA_LIBRARY_DIR
   dlopen=standin_dlopen dlsym=standin_dlsym dlclose=standin_dlclose dlerror=standin_dlerror)
 target_link_libraries(tess_standin_settings INTERFACE ${TESS_RUNTIME_DEPENDENCIES})
 
-add_library(tessera_standin STATIC ${host_sources} src/cublas.c src/harness.c src/loader.c
-            src/memory.c src/nccl_calls.c src/nccl_transfer.c src/runtime.c src/scheduler.c
+add_library(tessera_standin STATIC ${host_sources} src/arena.c src/cublas.c src/harness.c
+            src/loader.c src/memory.c src/nccl_calls.c src/nccl_transfer.c src/runtime.c src/scheduler.c
             src/streams.c $<TARGET_OBJECTS:tess_offline_objects>
             $<TARGET_OBJECTS:tess_runtime_objects>)
 if(NOT TESSERA_SANITIZE MATCHES undefined)
@@ -23,3 +23,5 @@ target_include_directories(tessera_standin BEFORE INTERFACE include ${PROJECT_SO
 # Products check their bounds up front, and the harness switches stacks.
 set_source_files_properties(src/cublas.c src/harness.c
                             PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
+
+add_subdirectory(checks)

@@ -14,7 +14,7 @@ extern "C" {
 typedef struct standin_counters {
     int64_t allocations; /* of memory, streams, events, cuBLAS handles and communicators */
     int64_t live;        /* those that have not been freed */
-    int64_t host_waits;  /* calls that block until the device has got somewhere */
+    int64_t host_waits;  /* for the device; those with no work enqueued between count once */
     int64_t kernels, products, collectives;
 } standin_counters;
 
@@ -28,7 +28,7 @@ bool standin_range_is_open(const char *name);
 void standin_set_lazy(bool lazy);
 
 /* Until they are called with success: the device drops its work and every runtime call fails; or
- * collectives hang and every communicator reports the asynchronous error. */
+ * collectives hang and their communicators report the asynchronous error. */
 void standin_break_device(cudaError_t error);
 void standin_break_nccl(ncclResult_t error);
 

@@ -70,11 +70,10 @@ static bool start_block(void) {
 
 /* Completes the warp operation among `lanes`. A source outside them gives NaN bits; no source, the
  * lanes whose value is true. */
-static void complete(cuda_thread *threads, unsigned lanes, unsigned mask) {
+static void complete(cuda_thread *threads, unsigned lanes) {
     unsigned ballot = 0;
     for (unsigned rest = lanes; rest; rest &= rest - 1) {
         const int lane = __builtin_ctz(rest);
-        if (threads[lane].mask != mask) standin_violation("lanes meet with different masks");
         ballot |= (unsigned)(threads[lane].value != 0) << lane;
     }
     for (unsigned rest = lanes; rest; rest &= rest - 1) {
@@ -88,19 +87,24 @@ static void complete(cuda_thread *threads, unsigned lanes, unsigned mask) {
     }
 }
 
+static bool share_mask(const cuda_thread *threads, unsigned lanes, unsigned mask) {
+    while (lanes && threads[__builtin_ctz(lanes)].mask == mask) lanes &= lanes - 1;
+    return lanes == 0;
+}
+
 static void resolve(int w) {
     warp_state *warp = &run.warps[w];
     cuda_thread *threads = &run.threads[w * WARP];
     for (unsigned rest = warp->waiting; rest; rest &= rest - 1) {
         const unsigned mask = threads[__builtin_ctz(rest)].mask;
         const unsigned lanes = mask & warp->alive;
-        if (lanes & ~warp->waiting) continue;
-        complete(threads, lanes, mask);
+        if (lanes & ~warp->waiting || !share_mask(threads, lanes, mask)) continue;
+        complete(threads, lanes);
         warp->waiting &= ~lanes;
         warp->runnable = lanes;
         return;
     }
-    standin_violation("a warp operation waits for lanes that are at __syncthreads");
+    standin_violation("a warp operation waits for lanes that are at __syncthreads or in another");
 }
 
 static bool release_barrier(void) {

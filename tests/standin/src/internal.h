@@ -19,12 +19,17 @@ void standin_nap(void);
 
 typedef struct standin_tally {
     _Atomic int64_t allocations, live, host_waits, kernels, products, collectives;
+    atomic_bool fresh_work; /* some has been enqueued since the last wait */
 } standin_tally;
 extern standin_tally standin_counts;
 
 static inline void standin_note_created(void) {
     standin_counts.allocations++;
     standin_counts.live++;
+}
+
+static inline void standin_note_wait(void) {
+    standin_counts.host_waits += atomic_exchange(&standin_counts.fresh_work, false);
 }
 
 extern _Thread_local int standin_current_device;
@@ -42,11 +47,20 @@ cudaError_t standin_enter(const char *function);
         if (entry_error != cudaSuccess) return entry_error;                                        \
     } while (0)
 
-/* memory.c */
+/* arena.c */
 
-/* Device memory faults except between these two, which nest. */
+#define STANDIN_DEVICE_BYTES ((size_t)16 << 30)
+
+/* The addresses of device memory. Only as many bytes as it has been grown to may be used. */
+char *standin_arena(void);
+void standin_arena_grow(size_t bytes);
+bool standin_in_arena(const void *pointer);
+/* A thread touches device memory only between these two. */
 void standin_memory_open(void);
 void standin_memory_close(void);
+
+/* memory.c */
+
 enum cudaMemoryType standin_memory_type(const void *pointer);
 /* A violation unless all of the bytes are in one allocation, of device or pinned memory. */
 void standin_require_reachable(const void *pointer, size_t bytes, const char *what);

@@ -1,12 +1,8 @@
-/* Device and pinned memory, and copies.
- *
- * Device memory is one mapping that is inaccessible unless the device's thread is at work. That
- * thread mostly works while the host waits for it, so host code that touches the memory faults.
- * Fresh memory is full of NaN, and so is a guard after each allocation. */
+/* Device and pinned memory, and copies. Fresh memory is full of NaN, and so is a guard after each
+ * device allocation. */
 #include "internal.h"
 
 #include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -14,7 +10,6 @@
 
 #include <sanitizer/asan_interface.h>
 
-#define DEVICE_BYTES ((size_t)16 << 30)
 #define ALIGNMENT 256
 #define GUARD_BYTES 256
 #define MOST_POISONED_BYTES ((size_t)16 << 20)
@@ -27,12 +22,8 @@ typedef struct block {
 } block;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static char *arena;
-static size_t arena_used; /* the most ever, in whole pages */
-static int openers;
 static block *device_blocks; /* by address */
 static block *pinned_blocks;
-static struct sigaction outer_handler;
 
 static size_t round_up(size_t n, size_t multiple) {
     return (n + multiple - 1) / multiple * multiple;
@@ -40,51 +31,6 @@ static size_t round_up(size_t n, size_t multiple) {
 
 static size_t footprint(size_t bytes) {
     return round_up(bytes, ALIGNMENT) + GUARD_BYTES;
-}
-
-static bool in_arena(const void *pointer) {
-    return arena && (uintptr_t)pointer - (uintptr_t)arena < DEVICE_BYTES;
-}
-
-static void protect(int access) {
-    if (arena_used && mprotect(arena, arena_used, access) != 0)
-        standin_violation("mprotect failed");
-}
-
-static void open_locked(void) {
-    if (openers++ == 0) protect(PROT_READ | PROT_WRITE);
-}
-
-static void close_locked(void) {
-    if (--openers == 0) protect(PROT_NONE);
-}
-
-void standin_memory_open(void) {
-    pthread_mutex_lock(&lock);
-    open_locked();
-    pthread_mutex_unlock(&lock);
-}
-
-void standin_memory_close(void) {
-    pthread_mutex_lock(&lock);
-    close_locked();
-    pthread_mutex_unlock(&lock);
-}
-
-/* Explains the fault, then lets it happen again for whoever handled faults before. */
-static void on_fault(int number, siginfo_t *info, void *context) {
-    (void)context;
-    static const char text[] = "CUDA stand-in: host code touched device memory\n";
-    if (in_arena(info->si_addr) && write(STDERR_FILENO, text, sizeof text - 1) < 0) abort();
-    sigaction(number, &outer_handler, NULL);
-}
-
-/* Test frameworks put their own handler in place for each test. */
-static void watch_faults(void) {
-    const struct sigaction ours = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO};
-    struct sigaction previous;
-    sigaction(SIGSEGV, &ours, &previous);
-    if (previous.sa_sigaction != on_fault) outer_handler = previous;
 }
 
 static void poison(char *start, size_t bytes) {
@@ -111,55 +57,46 @@ static size_t remove_block(block **link, const void *pointer) {
 }
 
 static char *carve(size_t bytes) {
-    if (!arena) {
-        arena =
-            mmap(NULL, DEVICE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-        if (arena == MAP_FAILED) standin_violation("cannot reserve addresses for device memory");
-    }
-    if (bytes > DEVICE_BYTES) return NULL;
+    char *arena = standin_arena();
+    if (bytes > STANDIN_DEVICE_BYTES) return NULL;
     char *start = arena;
     block **link = &device_blocks;
     for (; *link && (size_t)((*link)->start - start) < footprint(bytes); link = &(*link)->next) {
         start = (*link)->start + footprint((*link)->bytes);
     }
     const size_t end = (size_t)(start - arena) + footprint(bytes);
-    if (end > DEVICE_BYTES) return NULL;
+    if (end > STANDIN_DEVICE_BYTES) return NULL;
     add_block(link, start, bytes);
-    if (end > arena_used) {
-        arena_used = round_up(end, (size_t)getpagesize());
-        if (openers) protect(PROT_READ | PROT_WRITE);
-    }
-    open_locked();
+    standin_arena_grow(end);
+    standin_memory_open();
     ASAN_UNPOISON_MEMORY_REGION(start, footprint(bytes));
     poison(start, bytes);
     poison(start + bytes, footprint(bytes) - bytes);
     ASAN_POISON_MEMORY_REGION(start + bytes, footprint(bytes) - bytes);
-    close_locked();
+    standin_memory_close();
     return start;
 }
 
 cudaError_t cudaMalloc(void **pointer, size_t bytes) {
     STANDIN_ENTER();
     pthread_mutex_lock(&lock);
-    watch_faults();
     *pointer = bytes ? carve(bytes) : NULL;
     pthread_mutex_unlock(&lock);
     return standin_result(*pointer || !bytes ? cudaSuccess : cudaErrorMemoryAllocation);
 }
 
 static void retire(char *start, size_t bytes) {
-    open_locked();
+    standin_memory_open();
     ASAN_UNPOISON_MEMORY_REGION(start, footprint(bytes));
     for (size_t i = bytes; i < footprint(bytes); i++) {
         if ((unsigned char)start[i] == POISON) continue;
         standin_violation("byte %zu of a device allocation of %zu was written", i, bytes);
     }
     ASAN_POISON_MEMORY_REGION(start, footprint(bytes));
-    close_locked();
+    standin_memory_close();
     if (bytes <= MOST_POISONED_BYTES) return;
     const size_t page = (size_t)getpagesize();
-    madvise(arena + round_up((size_t)(start - arena), page), (bytes / page - 1) * page,
-            MADV_DONTNEED);
+    madvise(start + (page - (uintptr_t)start % page), (bytes / page - 1) * page, MADV_DONTNEED);
 }
 
 /* Unlike the other calls, the two that free also work on a broken device, as a process's end does.
@@ -181,7 +118,7 @@ cudaError_t cudaHostAlloc(void **pointer, size_t bytes, unsigned flags) {
     STANDIN_ENTER();
     *pointer = NULL;
     if (!bytes) return cudaSuccess;
-    if (bytes > DEVICE_BYTES || posix_memalign(pointer, ALIGNMENT, bytes) != 0) {
+    if (bytes > STANDIN_DEVICE_BYTES || posix_memalign(pointer, ALIGNMENT, bytes) != 0) {
         return standin_result(cudaErrorMemoryAllocation);
     }
     poison(*pointer, bytes);
@@ -209,7 +146,7 @@ cudaError_t cudaFreeHost(void *pointer) {
 
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
     STANDIN_ENTER();
-    *free_bytes = *total_bytes = DEVICE_BYTES;
+    *free_bytes = *total_bytes = STANDIN_DEVICE_BYTES;
     pthread_mutex_lock(&lock);
     for (const block *b = device_blocks; b; b = b->next) *free_bytes -= footprint(b->bytes);
     pthread_mutex_unlock(&lock);
@@ -228,12 +165,12 @@ static bool holds(block *const *list, const void *pointer, size_t bytes) {
 }
 
 enum cudaMemoryType standin_memory_type(const void *pointer) {
-    if (in_arena(pointer)) return cudaMemoryTypeDevice;
+    if (standin_in_arena(pointer)) return cudaMemoryTypeDevice;
     return holds(&pinned_blocks, pointer, 0) ? cudaMemoryTypeHost : cudaMemoryTypeUnregistered;
 }
 
 void standin_require_reachable(const void *pointer, size_t bytes, const char *what) {
-    if (holds(in_arena(pointer) ? &device_blocks : &pinned_blocks, pointer, bytes)) return;
+    if (holds(standin_in_arena(pointer) ? &device_blocks : &pinned_blocks, pointer, bytes)) return;
     standin_violation("%s: %zu bytes at %p are not inside one device or pinned allocation", what,
                       bytes, pointer);
 }

@@ -93,7 +93,7 @@ static ncclResult_t finish_joining(ncclComm_t comm) {
 /* A non-blocking group reaches its stream only when it has been polled twice, so that a caller that
  * does not wait for it has its later work run first. */
 static ncclResult_t poll_state(ncclComm_t comm) {
-    if (standin_nccl_error != ncclSuccess) return standin_nccl_error;
+    if (standin_nccl_error != ncclSuccess && comm->in_flight > 0) return standin_nccl_error;
     if (comm->phase == STANDIN_JOINING) return finish_joining(comm);
     if (comm->deferred) {
         comm->polled = !comm->polled;

@@ -249,7 +249,7 @@ void standin_want_all(void) {
 }
 
 void standin_drain_all(void) {
-    standin_counts.host_waits++;
+    standin_note_wait();
     pthread_mutex_lock(&standin_lock);
     while (pending) {
         want_all();

@@ -48,6 +48,7 @@ static void order_against_legacy(cudaStream_t stream) {
 }
 
 static void submit(cudaStream_t handle, standin_work work) {
+    standin_counts.fresh_work = true;
     cudaStream_t stream = lock_stream(handle);
     order_against_legacy(stream);
     standin_append(stream, work);
@@ -117,7 +118,7 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
 }
 
 void standin_drain(cudaStream_t stream) {
-    standin_counts.host_waits++;
+    standin_note_wait();
     cudaStream_t queue = lock_stream(stream);
     order_against_legacy(queue);
     for (const uint64_t position = queue->issued; queue->done < position;)
@@ -193,7 +194,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     STANDIN_ENTER();
-    standin_counts.host_waits++;
+    standin_note_wait();
     pthread_mutex_lock(&standin_lock);
     while (!reached(event)) ask_after(event->mark->stream, event->mark->position);
     return unlock_with(cudaSuccess);

@@ -1,0 +1,71 @@
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+set(on_cuda TESSERA_TEST_DEVICE=cuda)
+
+add_executable(test_standin_rules rules.c)
+tess_add_standin_kernels(test_standin_rules kernels.cu)
+target_link_libraries(test_standin_rules PRIVATE tess_test_settings tessera_standin)
+tess_add_test(standin_rules LABELS standin COMMAND test_standin_rules)
+
+# The CUDA suite of tests/gpu, and the faults that only the stand-in can produce.
+add_library(test_cuda_standin_objects OBJECT ../../gpu/cuda.c)
+add_library(test_cuda_faults_objects OBJECT faults.c)
+foreach(suite cuda_standin cuda_faults)
+  target_link_libraries(test_${suite}_objects PUBLIC tess_test_settings tessera_standin MPI::MPI_C)
+  add_executable(test_${suite})
+  target_link_libraries(test_${suite} PRIVATE test_${suite}_objects tess_test_harness)
+endforeach()
+foreach(ranks 1 2)
+  tess_add_test(cuda.standin.${ranks} RANKS ${ranks} LABELS standin ENV ${on_cuda}
+                COMMAND $<TARGET_FILE:test_cuda_standin>)
+  tess_add_test(cuda_faults.standin.${ranks} RANKS ${ranks} LABELS standin ENV ${on_cuda}
+                COMMAND $<TARGET_FILE:test_cuda_faults>)
+endforeach()
+tess_add_test(cuda.standin.implicit_order RANKS 2 LABELS standin
+              ENV ${on_cuda} NCCL_LAUNCH_ORDER_IMPLICIT=1 TESSERA_TEST_FILTER=*_order
+              COMMAND $<TARGET_FILE:test_cuda_standin>)
+tess_add_test(cuda_faults.standin.abandoned LABELS standin slow
+              ENV ${on_cuda} TESSERA_TEST_FILTER=*_is_abandoned COMMAND test_cuda_faults)
+
+# add_mutant(<name> <file> <text> <replacement> <objects> <ranks> <test> <output>)
+# Builds a suite with one of the back end's files spoiled. The test must then fail with <output>.
+function(add_mutant name file text replacement objects ranks test output)
+  set(original ${PROJECT_SOURCE_DIR}/dtensor/backend/cuda/${file})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${original})
+  file(READ ${original} source)
+  string(REPLACE "${text}" "${replacement}" spoiled "${source}")
+  if(spoiled STREQUAL source)
+    message(FATAL_ERROR "${file} no longer contains `${text}`; update the mutant ${name}")
+  endif()
+  file(GENERATE OUTPUT ${name}.c CONTENT "${spoiled}")
+
+  # The copy defines the original's symbols, so the linker leaves that in the archive.
+  add_executable(mutant_${name} ${CMAKE_CURRENT_BINARY_DIR}/${name}.c)
+  set_target_properties(mutant_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  target_compile_options(mutant_${name} PRIVATE -w)
+  target_link_libraries(mutant_${name} PRIVATE ${objects} tess_test_harness tessera_standin)
+  tess_add_test(mutant.${name} RANKS ${ranks} LABELS standin
+                ENV ${on_cuda} STANDIN_LAZY=1 TESSERA_TEST_FILTER=${test}
+                COMMAND $<TARGET_FILE:mutant_${name}>)
+  set_tests_properties(mutant.${name} PROPERTIES PASS_REGULAR_EXPRESSION "${output}")
+endfunction()
+
+add_mutant(swapped_transpose gemm.c "CUBLAS_OP_T : CUBLAS_OP_N" "CUBLAS_OP_N : CUBLAS_OP_T"
+           test_cuda_standin_objects 1 square_products* "failed: [0-9]+ elements differ")
+add_mutant(no_event_wait stream.c "cudaStreamWaitEvent(stream->native, state->native, 0)" cudaSuccess
+           test_cuda_standin_objects 1 the_programs_streams* "failed: found")
+add_mutant(no_wait_before_pageable_copy memory.c "tess_cuda_wait_stream(stream)" TESS_OK
+           test_cuda_standin_objects 1 a_pageable_source* "failed: read_float")
+add_mutant(unordered_communicators collectives.c "cudaStreamWaitEvent(stream->native, turn, 0)"
+           cudaSuccess test_cuda_standin_objects 2 *_order "communicators run in no set order")
+add_mutant(unsettled_group collectives.c "tess_cuda_comm_settle(cuda, comm, result, label)" TESS_OK
+           test_cuda_standin_objects 2 *_order "before the previous operation|failed: read_float")
+
+if(TESSERA_EXAMPLES)
+  set(steady ${CMAKE_CURRENT_SOURCE_DIR}/steady_trainer.sh
+             ${PROJECT_SOURCE_DIR}/tests/oracle/fixtures/uneven
+             ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 4 $<TARGET_FILE:tessera-llama-standin>
+             --dp 2 --tp 2)
+  tess_add_test(steady_trainer.standin LABELS standin COMMAND ${steady})
+  tess_add_test(steady_trainer.standin.offload LABELS standin matrix
+                COMMAND ${steady} --storage flat --dtype bf16 --offload --accumulate 2)
+endif()
