@@ -1,0 +1,23 @@
+# The programs that check.sh runs besides the shared suites, and the tests of the real CUDA build
+# that need no GPU.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+
+add_executable(bench_bandwidth bandwidth.c)
+target_include_directories(bench_bandwidth PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(bench_bandwidth PRIVATE tessera_static ${TESS_RUNTIME_DEPENDENCIES})
+
+if(NOT TESS_HAVE_CUDA)
+  return()
+endif()
+
+add_executable(test_cuda cuda.c)
+target_link_libraries(test_cuda PRIVATE tess_test_harness tessera_static Tessera::cuda_runtime)
+
+add_executable(test_no_gpu no_gpu.c)
+target_link_libraries(test_no_gpu PRIVATE tess_test_settings tessera_static Tessera::cuda_runtime)
+tess_add_test(no_gpu COMMAND test_no_gpu)
+
+# Skipped, and reported so, on a host without a GPU.
+tess_add_test(gpu LABELS gpu slow
+              COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check.sh ${PROJECT_BINARY_DIR} --only suite)
+set_tests_properties(gpu PROPERTIES TIMEOUT 600)

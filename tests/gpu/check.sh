@@ -1,0 +1,265 @@
+#!/usr/bin/env bash
+# Everything that needs a real GPU, in under 8 minutes. Goes on past failures and ends with a table.
+#
+#   check.sh BUILD_FOLDER [--only PATTERN] [--logs FOLDER] [--rehearse]
+#   check.sh BUILD_FOLDER --pack BUNDLE.tar.xz
+#
+#   --only      run the checks whose names match this extended regular expression
+#   --logs      where gpu-check.md and gpu-check.log go; default: the build folder
+#   --rehearse  run the same steps on the CPU back end, to test this script or a bundle
+#   --pack      write a bundle for a GPU host with no network, MPI, HDF5 or CMocka
+#
+# Exit status: 0 if nothing failed, 1 if something did, 2 for wrong usage, 77 without a GPU.
+# shellcheck disable=SC2317 # some functions are reached only through `check` and the trap
+set -uo pipefail
+root=$(realpath "$(dirname "$0")/../..")
+# shellcheck source=scripts/mpi-environment.sh
+. "$root/scripts/mpi-environment.sh"
+# shellcheck source=tests/gpu/suites.sh
+. "$root/tests/gpu/suites.sh"
+
+# Seconds from the start. Correctness comes first, so that the benchmarks have the GPU to themselves.
+CORRECTNESS_DEADLINE=220
+FINAL_DEADLINE=460
+SKIP=77
+
+usage() {
+    sed -n '2,/^# shellcheck/{/shellcheck/d;s/^# \{0,1\}//;p}' "$0" >&2
+    exit 2
+}
+
+[ -d "${1-}" ] || usage
+build=$(realpath "$1")
+shift
+only='' logs=$build device=cuda
+while [ $# -gt 0 ]; do
+    [[ $1 == --rehearse || $# -ge 2 ]] || usage
+    case $1 in
+    --only) only=$2 && shift ;;
+    --logs) logs=$2 && shift ;;
+    --rehearse) device=cpu ;;
+    --pack) exec "$root/tests/gpu/pack.sh" "$build" "$2" ;;
+    *) usage ;;
+    esac
+    shift
+done
+
+bin=$build/tests/bin
+python=${TESSERA_PYTHON:-python3}
+work=$(mktemp -d)
+mkdir -p "$logs" "$work"/{checks,bin,models} || exit 1
+
+clean_up() {
+    local running
+    for running in "$work"/checks/*/pid; do
+        [ ! -f "$running" ] || kill "$(<"$running")"
+    done 2>/dev/null
+    rm -rf "$work"
+}
+trap clean_up EXIT
+trap 'touch "$work/stop"; exit 130' INT TERM
+
+# Our programs get the bundle's libraries, and cuBLAS and NCCL from the toolkit or from PyTorch's
+# wheels. Python must not get the bundle's, so it keeps the caller's path.
+callers_libraries=${LD_LIBRARY_PATH-}
+wheels=$("$python" -c 'import glob, nvidia
+print(*(folder for top in nvidia.__path__ for folder in glob.glob(top + "/*/lib")), sep=":")' \
+    2>/dev/null)
+libraries=$(printf '%s\n' "${TESSERA_BUNDLED_LIBRARIES-}" "$callers_libraries" "$wheels" \
+    /usr/local/cuda/lib64 | grep . | paste -sd:)
+ours=(env "LD_LIBRARY_PATH=$libraries")
+printf '#!/usr/bin/env bash\nLD_LIBRARY_PATH=%q exec %q "$@"\n' "$libraries" \
+    "$build/bin/tessera-llama" >"$work/bin/tessera-llama"
+chmod +x "$work/bin/tessera-llama"
+
+export TESSERA_TEST_DEVICE=$device TESSERA_TIMEOUT=60 PYTHONUNBUFFERED=1
+export TESSERA_FIXTURES=$root/tests/oracle/fixtures
+export TESSERA_MPIEXEC=$root/tests/gpu/mpiexec-one-gpu.sh
+export NCCL_DEBUG=${NCCL_DEBUG-WARN} NCCL_DEBUG_FILE=$work/nccl.%p.log OMPI_MCA_mpi_yield_when_idle=1
+
+wanted() {
+    [[ $1 =~ $only ]]
+}
+
+# record NAME RESULT SECONDS NOTE
+record() {
+    mkdir -p "$work/checks/$1"
+    echo "| $1 | $2 | $3 | ${4//|/;} |" >"$work/checks/$1/row"
+    echo "$1: $2"
+}
+
+# The line of a failed check's output that says most.
+first_complaint() {
+    { grep -m1 -E 'failed|ERROR|rror|missing' "$1" || tail -n1 "$1"; } | cut -c1-160
+}
+
+# check NAME SECONDS SUMMARY COMMAND...
+# Runs the command for at most that long, and never past $deadline. SUMMARY is a function that turns
+# its output into the table's note, and may fail the check.
+check() {
+    local name=$1 limit=$2 summary=$3 began=$SECONDS result=pass status note
+    wanted "$name" && [ ! -e "$work/stop" ] || return 0
+    limit=$((limit < deadline - began ? limit : deadline - began))
+    if ((limit < 3)); then
+        record "$name" FAIL 0 "no time was left for it; run it with --only"
+        return
+    fi
+    local folder=$work/checks/$name
+    mkdir -p "$folder"
+    # timeout leads a process group of its own, and ends all of it.
+    timeout --kill-after=3 "$limit" "${@:4}" </dev/null >"$folder/log" 2>&1 &
+    echo $! >"$folder/pid"
+    wait $! 2>/dev/null
+    status=$?
+    rm "$folder/pid"
+    if ((status == 0)); then
+        note=$("$summary" <"$folder/log") || result=FAIL
+    elif grep -q 'Device not supported' "$folder/log"; then
+        result=skipped note="compute-sanitizer does not support this device"
+    elif ((SECONDS - began >= limit)); then
+        result=FAIL note="stopped after $limit s in: $(tail -n1 "$folder/log" | cut -c1-120)"
+    else
+        result=FAIL note=$(first_complaint "$folder/log")
+    fi
+    record "$name" "$result" $((SECONDS - began)) "$note"
+}
+
+# skip NAME REASON
+skip() {
+    ! wanted "$1" || record "$1" skipped 0 "$2"
+}
+
+tests_passed() {
+    grep -m1 -oP 'PASSED +\] \K[1-9][0-9]* test\(s\)' || ! echo "no test ran"
+}
+
+bandwidths() {
+    awk -F ' *[|] *' '$2 == "copy" { printf "copy %s GB/s", $3 }
+        $2 == "cast" || $2 == "AdamW" { printf ", %s %s", $2, $4 }
+        END { print " (goal: 80%)" }'
+}
+
+speed_up() {
+    awk -F ' *[|] *' '$2 == "1x1" { print $8 " tokens/s, " $7 " PyTorch" }' | grep .
+}
+
+# suite NAME RANKS [SECONDS]
+suite() {
+    local name="suite $1" launcher=()
+    if (($2 > 1)); then
+        name="NCCL suite $1, $2 ranks" launcher=("$TESSERA_MPIEXEC" -n "$2")
+    fi
+    if [[ $1 == cuda && $device == cpu ]]; then
+        skip "$name" "needs a GPU"
+    else
+        check "$name" "${3-40}" tests_passed "${ours[@]}" "${launcher[@]}" "$bin/test_$1"
+    fi
+}
+
+# trainer NAME SECONDS SUITE GROUP
+trainer() {
+    check "$1" "$2" tests_passed "${ours[@]}" "$bin/test_$3" "$build/bin/tessera-llama" "$device" "$4"
+}
+
+# sanitize TOOL SUITE [OPTION...]
+sanitize() {
+    local name="sanitizer $1 $2" program
+    program=$(PATH=$PATH:/usr/local/cuda/bin command -v compute-sanitizer)
+    if [ "$device" = cpu ]; then
+        skip "$name" "needs a GPU"
+    elif [ -z "$program" ]; then
+        skip "$name" "compute-sanitizer is not installed"
+    else
+        # Some tests provoke errors of the CUDA API.
+        check "$name" 60 tests_passed "${ours[@]}" "$program" --tool "$1" --error-exitcode 1 \
+            --report-api-errors no "${@:3}" "$bin/test_$2"
+    fi
+}
+
+one_rank_checks() {
+    for name in "${KERNEL_SUITES[@]}" "${NCCL_SUITES[@]}" "${LAYER_SUITES[@]}"; do
+        suite "$name" 1
+    done
+    trainer "parity 1x1" 60 llama_parity single
+}
+
+sanitizer_checks() {
+    for name in "${KERNEL_SUITES[@]}"; do
+        sanitize memcheck "$name"
+    done
+    for name in "${KERNEL_SUITES[@]}"; do
+        # Our kernels are those in anonymous namespaces; cuBLAS's would take most of the time.
+        sanitize racecheck "$name" --kernel-name kns=_GLOBAL__N_
+    done
+}
+
+nccl_suite_checks() {
+    for name in "${NCCL_SUITES[@]}"; do
+        suite "$name" 2 100
+    done
+}
+
+nccl_trainer_checks() {
+    trainer "NCCL parity 2x2" 110 llama_parity meshes
+    trainer "NCCL checkpoint round trip" 120 llama_resume round_trip
+}
+
+# against_pytorch MODE
+against_pytorch() {
+    if [ ! -f "$work/models/$model/tokens.bin" ]; then
+        skip "benchmark PyTorch $1" "no model was made: $(tail -n1 "$work/model.log" | cut -c1-120)"
+        return
+    fi
+    check "benchmark PyTorch $1" "$2" speed_up "$python" "$root/tests/bench/train.py" \
+        --build "$work" --device "$device" --model "$model" --dtypes bf16 --meshes 1x1 \
+        --peers "$1" --rounds 1 --steps-only "${training[@]}"
+}
+
+print_report() {
+    if [ "$device" = cpu ]; then
+        echo "A rehearsal on the CPU back end. Nothing below ran on a GPU."
+    else
+        head -n1 "$work/probe.log"
+    fi
+    printf '\n| check | result | seconds | note |\n| --- | --- | --- | --- |\n'
+    cat "$work"/checks/*/row
+    printf '\n%d seconds in all.\n' "$SECONDS"
+}
+
+if [ "$device" = cuda ]; then
+    model=large training=(--batch 8 --seq 1024 --steps 15 --warm 5) bandwidth=()
+    if ! timeout 60 "${ours[@]}" "$bin/bench_bandwidth" --numel 64 --repeats 1 \
+        >"$work/probe.log" 2>&1 && grep -E 'NVIDIA driver|no CUDA back end' "$work/probe.log"; then
+        echo "The GPU check is skipped: nothing has run on a GPU."
+        exit $SKIP
+    fi
+else
+    model=tiny training=(--batch 2 --seq 32 --steps 4 --warm 1) bandwidth=(--cpu 1 --numel 1000000)
+fi
+
+deadline=$CORRECTNESS_DEADLINE
+if wanted "benchmark PyTorch eager" || wanted "benchmark PyTorch compiled"; then
+    timeout "$deadline" "$python" "$root/tests/oracle/make_llama.py" "$model" "$work/models/$model" \
+        >"$work/model.log" 2>&1 &
+fi
+one_rank_checks &
+sanitizer_checks &
+nccl_suite_checks &
+nccl_trainer_checks &
+wait
+
+deadline=$FINAL_DEADLINE
+check "benchmark bandwidth" 30 bandwidths "${ours[@]}" "$bin/bench_bandwidth" "${bandwidth[@]}"
+against_pytorch eager 90
+against_pytorch compiled $FINAL_DEADLINE
+
+if ! compgen -G "$work/checks/*/row" >/dev/null; then
+    echo "check.sh: no check matches '$only'" >&2
+    exit 2
+fi
+shopt -s nullglob
+tail -v -n +1 /dev/null "$work"/checks/*/log "$work"/*.log >"$logs/gpu-check.log"
+print_report >"$logs/gpu-check.md"
+printf '\nThe output of every check is in %s.\n\n' "$logs/gpu-check.log"
+cat "$logs/gpu-check.md"
+! grep -q '| FAIL |' "$logs/gpu-check.md"
