@@ -40,6 +40,7 @@ typedef struct tess_arena {
     bool busy[TESS_QUEUE_COUNT]; /* has work that the compute stream has not waited for */
     tess_event *handoff;
     uint64_t tickets;
+    struct tess_block *lingering; /* has ended its forward, and has yet to reshard */
 
     tess_arena_size size;
     tess_lane *lanes;

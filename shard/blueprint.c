@@ -42,7 +42,8 @@ static tess_status resolve_policy(const tess_fsdp_opts *root, const tess_unit_op
         .memory = offload == TESS_OFFLOAD_PINNED     ? TESS_MEMORY_PINNED
                   : offload == TESS_OFFLOAD_PAGEABLE ? TESS_MEMORY_HOST
                                                      : TESS_MEMORY_DEVICE,
-        .reshard_after_forward = either(unit->reshard_after_forward, root->reshard_after_forward)};
+        .reshard_after_forward = either(unit->reshard_after_forward, root->reshard_after_forward),
+        .sharded_in_backward = unit->sharded_in_backward != 0};
     TESS_TRY(check_choice("strategy", policy->strategy, TESS_HYBRID_ZERO2));
     TESS_TRY(check_choice("storage", policy->storage, TESS_STORAGE_FLAT));
     TESS_TRY(check_choice("offload", offload, TESS_OFFLOAD_PAGEABLE));

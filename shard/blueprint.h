@@ -25,6 +25,7 @@ typedef struct tess_policy {
     tess_dtype param_dtype, reduce_dtype, buffer_dtype, output_dtype;
     tess_memory memory; /* of the shards */
     int32_t reshard_after_forward;
+    int32_t sharded_in_backward;
 } tess_policy;
 
 typedef struct tess_segment {

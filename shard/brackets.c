@@ -17,7 +17,8 @@ static tess_status expect_bracket(const tess_unit *unit, tess_bracket bracket, c
 static tess_status gather_block(tess_fsdp *fsdp, tess_block *block, tess_bracket bracket) {
     const tess_units *needs = &block->needs;
     for (int32_t i = 0; i < needs->count; i++)
-        TESS_TRY(tess_weights_gather(needs->items[i], false));
+        if (tess_block_reads(block, bracket, needs->items[i]))
+            TESS_TRY(tess_weights_gather(needs->items[i], false));
 
     /* A forward bracket in a backward pass is a recomputation, and no part of the forward order. */
     const bool backward = bracket == TESS_BRACKET_BACKWARD;
@@ -36,8 +37,9 @@ static tess_status gather_block(tess_fsdp *fsdp, tess_block *block, tess_bracket
 
 static void count_users(const tess_block *block, tess_bracket bracket, int32_t change) {
     for (int32_t i = 0; i < block->needs.count; i++) {
-        block->needs.items[i]->weights.users += change;
-        if (bracket == TESS_BRACKET_BACKWARD) block->needs.items[i]->grads.users += change;
+        tess_unit *need = block->needs.items[i];
+        if (tess_block_reads(block, bracket, need)) need->weights.users += change;
+        if (bracket == TESS_BRACKET_BACKWARD) need->grads.users += change;
     }
 }
 
@@ -55,7 +57,37 @@ static void end_bracket(const tess_unit *unit, tess_bracket outer) {
     tess_stream_range_end(tess_unit_compute(unit));
 }
 
+static bool reshards_after_forward(const tess_unit *unit) {
+    return unit->weights.users == 0 && tess_blueprint_spread(&unit->plan) != 1;
+}
+
+/* The block that ends forward is the one that starts backward. So a block that reshards gives up
+ * its slots only once the next bracket shows that they are of no more use to it. */
+static tess_status stop_lingering(tess_arena *arena) {
+    const tess_block *block = arena->lingering;
+    arena->lingering = NULL;
+    for (int32_t i = 0; block && i < block->needs.count; i++) {
+        tess_unit *need = block->needs.items[i];
+        if (need->weights.residence == TESS_GATHERED && !need->weights.requested &&
+            reshards_after_forward(need))
+            TESS_TRY(tess_weights_spread(need));
+    }
+    return TESS_OK;
+}
+
+static bool encloses(const tess_block *outer, const tess_block *block) {
+    const tess_unit *unit = block->members.items[0];
+    while (unit && unit->block != outer) unit = unit->parent;
+    return unit != NULL;
+}
+
 static tess_status open_bracket(const tess_unit *unit, tess_bracket bracket) {
+    tess_arena *arena = unit->root->arena;
+    if (arena->lingering &&
+        !(bracket == TESS_BRACKET_BACKWARD && encloses(unit->block, arena->lingering)))
+        TESS_TRY(stop_lingering(arena));
+    if (arena->lingering == unit->block) arena->lingering = NULL;
+
     begin_bracket(unit, bracket);
     count_users(unit->block, bracket, 1);
     const tess_status status = gather_block(unit->root, unit->block, bracket);
@@ -67,16 +99,23 @@ static tess_status open_bracket(const tess_unit *unit, tess_bracket bracket) {
 }
 
 static tess_status close_forward(const tess_unit *unit) {
-    const tess_block *block = unit->block;
+    tess_arena *arena = unit->root->arena;
+    tess_block *block = unit->block;
+    const bool entered = block->bracket == TESS_BRACKET_ENTERED;
     count_users(block, block->bracket, -1);
     end_bracket(unit, TESS_BRACKET_NONE);
+    bool reshards = false;
     for (int32_t i = 0; i < block->needs.count; i++) {
         tess_unit *need = block->needs.items[i];
-        /* What has just been recomputed stays for its backward, unless its slot is wanted first. */
-        if (need->weights.users > 0 || unit->root->in_backward) continue;
-        if (tess_blueprint_spread(&need->plan) != 1) TESS_TRY(tess_weights_spread(need));
+        if (!reshards_after_forward(need)) continue;
+        need->weights.requested = false;
+        reshards = true;
     }
-    return TESS_OK;
+    /* What has just been recomputed stays for its backward, unless its slot is wanted first. */
+    if (!reshards || unit->root->in_backward) return TESS_OK;
+    TESS_TRY(stop_lingering(arena));
+    arena->lingering = block;
+    return entered ? stop_lingering(arena) : TESS_OK;
 }
 
 tess_status tess_unit_pre_forward(tess_unit *unit) {
@@ -200,4 +239,19 @@ tess_status tess_fsdp_zero_grad(tess_fsdp *fsdp) {
     for (int32_t i = 0; i < fsdp->units.count; i++) TESS_TRY(tess_grads_drop(fsdp->units.items[i]));
     fsdp->in_backward = false;
     return TESS_OK;
+}
+
+tess_status tess_fsdp_reset(tess_fsdp *fsdp) {
+    TESS_REQUIRE(fsdp);
+    TESS_TRY(tess_fsdp_check_ready(fsdp, __func__));
+    for (int32_t i = 0; i < fsdp->units.count; i++) {
+        const tess_unit *unit = fsdp->units.items[i];
+        if (unit->block->bracket == TESS_BRACKET_RECOMPUTE)
+            end_bracket(unit, TESS_BRACKET_BACKWARD);
+        if (unit->block->bracket == TESS_BRACKET_NONE) continue;
+        count_users(unit->block, unit->block->bracket, -1);
+        end_bracket(unit, TESS_BRACKET_NONE);
+    }
+    TESS_TRY(tess_fsdp_reshard(fsdp));
+    return tess_fsdp_zero_grad(fsdp);
 }

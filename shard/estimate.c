@@ -5,6 +5,7 @@
 
 typedef struct sketch {
     tess_blueprint plan;
+    int32_t parent;  /* 1 + its index, or 0 */
     int32_t leader;  /* the first unit of its block */
     int32_t members; /* of a leader's block */
 } sketch;
@@ -15,8 +16,8 @@ static tess_status relate(sketch *units, int32_t index, const tess_unit_outline 
         outline->block > index)
         return TESS_FAIL(TESS_ERR_ARGUMENT, "its parent or block is not an earlier outline");
     unit->leader = outline->block ? units[outline->block - 1].leader : index;
-    if (outline->parent) unit->plan.level = units[outline->parent - 1].plan.level + 1;
-    unit->plan.level = units[unit->leader].plan.level;
+    unit->parent = outline->block ? units[unit->leader].parent : outline->parent;
+    if (unit->parent) unit->plan.level = units[unit->parent - 1].plan.level + 1;
     unit->plan.lane = units[unit->leader].members++;
     unit->plan.tied = outline->tied != 0;
     return TESS_OK;
@@ -73,7 +74,15 @@ static void add_memory(const tess_blueprint *plan, tess_fsdp_costs *costs) {
     costs->arena_bytes += tess_max(demand.spread_bytes, 0);
 }
 
-static void add_traffic(const tess_blueprint *plan, tess_fsdp_costs *costs) {
+/* The last block to reshard in forward, which backward finds still gathered; -1 if none does. */
+static int32_t find_last_block(const sketch *units, int32_t count) {
+    int32_t last = -1;
+    for (int32_t i = count - 1; i >= 0; i = units[i].parent - 1)
+        if (tess_blueprint_spread(&units[i].plan) != 1) last = units[i].leader;
+    return last;
+}
+
+static void add_traffic(const tess_blueprint *plan, bool last, tess_fsdp_costs *costs) {
     const int64_t param_bytes = (int64_t)tess_dtype_bytes(plan->policy.param_dtype);
     const int64_t reduce_bytes = (int64_t)tess_dtype_bytes(plan->policy.reduce_dtype);
     int64_t weights = 0, grads = plan->flags.length;
@@ -82,13 +91,12 @@ static void add_traffic(const tess_blueprint *plan, tess_fsdp_costs *costs) {
         if (i < plan->trainable_segments) grads += plan->segments[i].length;
     }
     /* A unit with a tied parameter is taken to have one other user. */
-    const int32_t spread = tess_blueprint_spread(plan), uses = plan->tied ? 2 : 1;
+    const int32_t spread = last ? 1 : tess_blueprint_spread(plan), uses = plan->tied ? 2 : 1;
     const int64_t gather = weights * (plan->shards - 1) * param_bytes;
-    if (spread > 1)
-        costs->all_gather_bytes +=
-            uses * (gather + plan->weights.whole / spread * (spread - 1) * param_bytes);
-    else
-        costs->all_gather_bytes += spread == 1 ? gather : 2 * uses * gather;
+    const int64_t regather =
+        spread > 1 ? plan->weights.whole / spread * (spread - 1) * param_bytes : gather;
+    const int32_t backward_uses = uses - plan->policy.sharded_in_backward;
+    costs->all_gather_bytes += spread == 1 ? gather : uses * gather + backward_uses * regather;
     costs->reduce_scatter_bytes += grads * (plan->shards - 1) * reduce_bytes;
     costs->all_reduce_bytes +=
         2 * (plan->grads.shard * reduce_bytes) * (plan->replicas - 1) / plan->replicas;
@@ -99,12 +107,14 @@ static tess_status add_up(sketch *units, int32_t count, int32_t prefetch_depth,
     tess_nesting nesting = {0};
     for (int32_t i = 0; i < count; i++) tess_nesting_count(&nesting, &units[i].plan);
 
+    for (int32_t i = 0; i < count; i++) tess_nesting_apply(&nesting, &units[i].plan);
+    const int32_t last = find_last_block(units, count);
+
     tess_arena_size arena = {0};
     tess_status status = TESS_OK;
     for (int32_t i = 0, lane = 0; i < count && status == TESS_OK; i++) {
-        tess_nesting_apply(&nesting, &units[i].plan);
         add_memory(&units[i].plan, costs);
-        add_traffic(&units[i].plan, costs);
+        add_traffic(&units[i].plan, units[i].leader == last, costs);
         status = tess_arena_size_add(&arena, &units[i].plan, prefetch_depth, &lane);
     }
     for (int32_t i = 0; i < arena.lane_count; i++)

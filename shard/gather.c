@@ -165,8 +165,9 @@ tess_status tess_param_value(tess_param *param, tess_view *out) {
 
     tess_unit *unit = info->unit;
     if (unit->weights.users == 0 && !unit->weights.requested)
-        return tess_error_wrap(tess_unit_refuse(unit, __func__, "open one, or unshard it"),
-                               "parameter '%s'", info->name);
+        return tess_error_wrap(
+            tess_unit_refuse(unit, __func__, "open a bracket that gathers it, or unshard it"),
+            "parameter '%s'", info->name);
     TESS_TRY(tess_weights_await(unit));
     const tess_dtype dtype = unit->plan.policy.param_dtype;
     void *whole = unit->weights.slot ? unit->weights.slot->data : unit->weights.shard;

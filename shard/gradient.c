@@ -3,14 +3,12 @@
 
 /* An idle slot if there is one, so that a second is touched only where reductions do overlap; else
  * the one that has been reducing the longest. */
-static tess_status find_slot(const tess_pool *pool, tess_slot **out) {
-    for (int32_t i = 0; i < pool->count; i++) {
+static tess_status find_slot(const tess_pool *pool, tess_slot **out, bool *idle) {
+    for (int32_t i = 0; i < pool->count && !*idle; i++) {
         tess_slot *slot = &pool->slots[i];
         if (slot->holder) continue;
-        bool idle = false;
-        TESS_TRY(tess_event_query(slot->freed, &idle));
-        if (idle || !*out || slot->ticket < (*out)->ticket) *out = slot;
-        if (idle) break;
+        TESS_TRY(tess_event_query(slot->freed, idle));
+        if (*idle || !*out || slot->ticket < (*out)->ticket) *out = slot;
     }
     return TESS_OK;
 }
@@ -18,8 +16,9 @@ static tess_status find_slot(const tess_pool *pool, tess_slot **out) {
 static tess_status borrow_slot(tess_unit *unit) {
     tess_grads *grads = &unit->grads;
     tess_slot *slot = NULL;
+    bool idle = false;
     if (!grads->own.reserved && grads->sync != TESS_SYNC_NONE)
-        TESS_TRY(find_slot(&unit->root->arena->lanes[unit->lane].gradient, &slot));
+        TESS_TRY(find_slot(&unit->root->arena->lanes[unit->lane].gradient, &slot, &idle));
     if (!slot) {
         slot = &grads->own;
         if (!slot->reserved)
@@ -29,7 +28,7 @@ static tess_status borrow_slot(tess_unit *unit) {
      * The reduction of its previous holder runs on other streams. The program may write the slot
      * only once that has read it. Each lane has its own slots, so the members of a block never
      * wait for one another here. */
-    TESS_TRY(tess_stream_wait(tess_unit_compute(unit), slot->freed));
+    if (!idle) TESS_TRY(tess_stream_wait(tess_unit_compute(unit), slot->freed));
     slot->holder = unit;
     grads->slot = slot;
     grads->whole = slot->data;

@@ -162,6 +162,13 @@ static inline tess_stream *tess_unit_compute(const tess_unit *unit) {
     return unit->root->context->compute;
 }
 
+/* Whether that bracket of the block gathers `need`. */
+static inline bool tess_block_reads(const tess_block *block, tess_bracket bracket,
+                                    const tess_unit *need) {
+    return bracket != TESS_BRACKET_BACKWARD || need->block != block ||
+           !need->plan.policy.sharded_in_backward;
+}
+
 static inline tess_status tess_mesh_agree(tess_mesh *mesh, tess_status status, uint64_t digest,
                                           const char *what) {
     return tess_control_agree(&tess_mesh_group(mesh)->control, status, digest, what);

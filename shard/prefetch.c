@@ -33,7 +33,7 @@ void tess_prefetch_note(tess_fsdp *fsdp, tess_block *block, tess_bracket bracket
     order->cursor++;
 }
 
-static tess_status prefetch_block(tess_fsdp *fsdp, tess_block *block) {
+static tess_status prefetch_block(tess_fsdp *fsdp, tess_block *block, tess_bracket bracket) {
     const bool counted = block->prefetch_turn == fsdp->prefetch_turn;
     if (block->bracket != TESS_BRACKET_NONE ||
         (!counted && fsdp->blocks_ahead >= fsdp->opts.prefetch_depth))
@@ -41,7 +41,7 @@ static tess_status prefetch_block(tess_fsdp *fsdp, tess_block *block) {
     bool started = false;
     for (int32_t i = 0; i < block->needs.count; i++) {
         tess_unit *unit = block->needs.items[i];
-        TESS_TRY(tess_weights_gather(unit, true));
+        if (tess_block_reads(block, bracket, unit)) TESS_TRY(tess_weights_gather(unit, true));
         started = started || unit->weights.residence == TESS_GATHERING;
     }
     if (started && !counted) {
@@ -56,14 +56,15 @@ tess_status tess_prefetch_after(tess_fsdp *fsdp, tess_block *block, tess_bracket
         bracket == TESS_BRACKET_BACKWARD ? TESS_PASS_BACKWARD : TESS_PASS_FORWARD;
     if (block->listed[pass]) {
         for (int32_t i = 0; i < block->lists[pass].count; i++)
-            TESS_TRY(prefetch_block(fsdp, block->lists[pass].items[i]->block));
+            TESS_TRY(prefetch_block(fsdp, block->lists[pass].items[i]->block, bracket));
         return TESS_OK;
     }
     if (pass == TESS_PASS_BACKWARD && fsdp->opts.backward_prefetch == TESS_BACKWARD_NONE)
         return TESS_OK;
     const tess_order *order = &fsdp->orders[bracket];
     const int64_t end = tess_min(order->count, (int64_t)order->cursor + fsdp->opts.prefetch_depth);
-    for (int64_t i = order->cursor; i < end; i++) TESS_TRY(prefetch_block(fsdp, order->blocks[i]));
+    for (int64_t i = order->cursor; i < end; i++)
+        TESS_TRY(prefetch_block(fsdp, order->blocks[i], bracket));
     return TESS_OK;
 }
 

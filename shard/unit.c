@@ -293,6 +293,7 @@ void tess_unit_destroy(tess_unit *unit) {
     /* Other roots may go on borrowing from the arena. */
     if (unit->weights.slot) unit->weights.slot->holder = NULL;
     if (unit->grads.slot) unit->grads.slot->holder = NULL;
+    if (unit->root->arena->lingering == &unit->own_block) unit->root->arena->lingering = NULL;
 
     tess_slot *slots[] = {&unit->storage, &unit->weights.own, &unit->weights.spread,
                           &unit->grads.own, &unit->grads.stage};

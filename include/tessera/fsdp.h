@@ -132,6 +132,8 @@ typedef struct tess_unit_opts {
     const char *shard_axis;
     tess_unit *parent; /* the unit inside whose brackets this one runs */
     tess_unit *block;  /* joins the block of that unit: bracketing any member brackets them all */
+    int32_t sharded_in_backward; /* its backward reads no values, like an embedding's: no gather */
+    int32_t reserved;
 } tess_unit_opts;
 #define TESS_UNIT_OPTS(...) TESS_SIZED(tess_unit_opts, __VA_ARGS__)
 
@@ -171,7 +173,8 @@ TESS_API const tess_sharded_tensor *tess_param_shard(const tess_param *param);
  * the previous pass. Inside the unit's backward bracket, for recomputation, it gathers nothing. */
 TESS_API tess_status tess_unit_pre_forward(tess_unit *unit);
 
-/* Closes the bracket, and reshards as reshard_after_forward says. */
+/* Closes the bracket, and reshards as reshard_after_forward says. If the unit's backward bracket
+ * comes next, as for the last unit of a model, it gathers nothing again. */
 TESS_API tess_status tess_unit_post_forward(tess_unit *unit);
 
 /* Gathers and prefetches like tess_unit_pre_forward, and makes the gradient buffers available. */
@@ -235,6 +238,10 @@ TESS_API tess_status tess_fsdp_reshard(tess_fsdp *fsdp);
 
 /* Drops all gradients, reduced or not. It writes no memory. Collective over the root's mesh. */
 TESS_API tess_status tess_fsdp_zero_grad(tess_fsdp *fsdp);
+
+/* Abandons a step after an error: closes open brackets, reshards, and drops all gradients.
+ * Collective over the root's mesh. */
+TESS_API tess_status tess_fsdp_reset(tess_fsdp *fsdp);
 
 /* This rank's shard of the reduced f32 gradient, cut like tess_param_shard, between the end of
  * backward and the optimizer's step. It is zeros if no rank used the parameter. It may be changed
@@ -331,7 +338,8 @@ typedef struct tess_unit_outline {
 } tess_unit_outline;
 #define TESS_UNIT_OUTLINE(...) TESS_SIZED(tess_unit_outline, __VA_ARGS__)
 
-/* One rank's memory, and the bytes that it receives, counted as by tess_group_received_bytes. */
+/* The first rank's memory, and the bytes that it receives, counted as by tess_group_received_bytes.
+ */
 typedef struct tess_fsdp_costs {
     size_t struct_size;
     int64_t weight_bytes;     /* master shards and buffers */
@@ -346,8 +354,8 @@ typedef struct tess_fsdp_costs {
 } tess_fsdp_costs;
 #define TESS_FSDP_COSTS TESS_SIZED(tess_fsdp_costs, )
 
-/* Predicts a root with these units and options, by the arithmetic that plans a real one. `costs`
- * was initialised with TESS_FSDP_COSTS. Needs no context. */
+/* Predicts a root with these units and options, run in the order given, by the arithmetic that
+ * plans a real one. `costs` was initialised with TESS_FSDP_COSTS. Needs no context. */
 TESS_API tess_status tess_fsdp_estimate(const tess_unit_outline *units, int32_t count,
                                         const tess_fsdp_opts *opts, tess_fsdp_costs *costs);
 

@@ -1,0 +1,354 @@
+/* The rest of the interface: misuse, other kinds of parameter, and summoning. */
+#include "tests/shard/support.h"
+
+#include <math.h>
+
+static void calls_out_of_order_name_the_unit_and_its_state(void **state) {
+    const tess_param_spec spec = plain_param("w", SHAPE(2), VALUES(1, 2));
+    const tess_status wrong = TESS_ERR_STATE;
+    tess_fsdp *fsdp = NULL;
+    tess_unit *unit = NULL;
+    tess_view view;
+    const tess_sharded_tensor *grad = NULL;
+    ALL_OK(tess_fsdp_create(all_ranks(), "dp", NULL, &fsdp));
+    ALL_OK(tess_fsdp_add_unit(fsdp, "mlp", &spec, 1, NULL, &unit));
+    tess_param *w = tess_unit_param(unit, 0);
+    EXPECT_ERROR(tess_unit_pre_forward(unit), wrong, "unit 'mlp' is not prepared");
+    EXPECT_ERROR(tess_unit_unshard(unit, NULL), wrong, "unit 'mlp' is not prepared");
+    ALL_OK(tess_fsdp_prepare(fsdp));
+    ALL_ERROR(tess_fsdp_prepare(fsdp), wrong, "prepared already");
+    ALL_ERROR(tess_fsdp_add_unit(fsdp, "late", NULL, 0, NULL, NULL), wrong, "prepared already");
+    tess_optim *optim = make_adamw(fsdp, 0.5, 0, 0);
+
+    EXPECT_ERROR(tess_optim_result(optim, NULL, NULL), wrong, "no step");
+    EXPECT_ERROR(tess_unit_post_forward(unit), wrong, "unit 'mlp' is outside any bracket");
+    EXPECT_ERROR(tess_unit_pre_backward(unit), wrong, "no forward since the last step");
+    EXPECT_ERROR(tess_param_value(w, &view), wrong, "unit 'mlp' is outside any bracket");
+    EXPECT_ERROR(tess_param_grad_shard(w, &grad), wrong, "no gradients");
+    EXPECT_OK(tess_unit_pre_forward(unit));
+    EXPECT_ERROR(tess_unit_pre_forward(unit), wrong, "unit 'mlp' is in forward");
+    EXPECT_ERROR(tess_unit_leave(unit), wrong, "unit 'mlp' is in forward");
+    EXPECT_ERROR(tess_unit_reshard(unit), wrong, "unit 'mlp' is in forward");
+    EXPECT_ERROR(tess_param_grad(w, &view), wrong, "unit 'mlp' is in forward");
+    EXPECT_ERROR(tess_optim_step(optim), wrong, "unit 'mlp' is in forward");
+    EXPECT_OK(tess_unit_post_forward(unit));
+    EXPECT_ERROR(tess_param_value(w, &view), wrong, "unit 'mlp' is outside any bracket");
+
+    EXPECT_OK(tess_fsdp_set_grad_sync(fsdp, unit, TESS_SYNC_NONE));
+    EXPECT_OK(tess_unit_pre_backward(unit));
+    give_grad(w, VALUES(1, -1));
+    EXPECT_ERROR(tess_fsdp_end_backward(fsdp), wrong, "unit 'mlp' is in backward");
+    EXPECT_OK(tess_unit_pre_forward(unit));
+    EXPECT_ERROR(tess_unit_post_backward(unit), wrong, "unit 'mlp' is in recomputation");
+    EXPECT_OK(tess_unit_post_forward(unit));
+    EXPECT_OK(tess_unit_post_backward(unit));
+    EXPECT_ERROR(tess_unit_post_backward(unit), wrong, "unit 'mlp' is outside any bracket");
+    EXPECT_ERROR(tess_optim_step(optim), wrong, "tess_fsdp_end_backward");
+    EXPECT_OK(tess_fsdp_end_backward(fsdp));
+    EXPECT_ERROR(tess_optim_step(optim), wrong, "held back");
+    EXPECT_ERROR(tess_fsdp_set_grad_divisor(fsdp, NULL, 3), wrong, "not reduced yet");
+    EXPECT_OK(tess_fsdp_set_grad_sync(fsdp, unit, TESS_SYNC_ALL));
+    EXPECT_OK(tess_fsdp_end_backward(fsdp));
+
+    /* None of that has changed anything. */
+    EXPECT_NEAR(step_norm(optim), sqrt(2), 1e-6);
+    expect_weights(w, VALUES(0.5, 2.5), 1e-6);
+    EXPECT_ERROR(tess_unit_pre_backward(unit), wrong, "no forward since the last step");
+    tess_fsdp_release(&fsdp);
+    tess_optim_release(&optim);
+}
+
+static tess_status fail_once(void *user, tess_unit *unit, tess_stream *stream,
+                             const tess_tensor *shard) {
+    return (*(int *)user)++ == 0 ? tess_error_set(TESS_ERR_IO, "the link is down") : TESS_OK;
+}
+
+static void a_step_can_be_abandoned_and_run_again(void **state) {
+    const tess_param_spec spec = plain_param("w", SHAPE(2), NULL);
+    tess_fsdp *fsdp = NULL;
+    tess_unit *unit = NULL;
+    int calls = 0;
+    ALL_OK(tess_fsdp_create(all_ranks(), "dp", NULL, &fsdp));
+    ALL_OK(tess_fsdp_add_unit(fsdp, "mlp", &spec, 1, NULL, &unit));
+    ALL_OK(tess_fsdp_set_all_reduce_hook(fsdp, unit, fail_once, &calls, NULL));
+    ALL_OK(tess_fsdp_prepare(fsdp));
+    for (int attempt = 0; attempt < 2; attempt++) {
+        run_forward(unit);
+        EXPECT_OK(tess_unit_pre_backward(unit));
+        give_grad(tess_unit_param(unit, 0), VALUES(100, 100));
+        if (attempt == 0)
+            EXPECT_ERROR(tess_unit_post_backward(unit), TESS_ERR_IO,
+                         "hook of unit 'mlp': the link is down");
+        else
+            EXPECT_OK(tess_unit_pre_forward(unit));
+        EXPECT_OK(tess_fsdp_reset(fsdp));
+    }
+    RUN_PASS(fsdp, VALUES(1, 2));
+    expect_grad(tess_unit_param(unit, 0), VALUES(1, 2));
+    tess_fsdp_release(&fsdp);
+}
+
+static void expect_refusal(tess_fsdp *fsdp, tess_param_spec spec, tess_unit_opts opts,
+                           tess_status status, const char *text) {
+    const tess_param_spec specs[] = {plain_param("fine", SHAPE(2), NULL), spec};
+    tess_unit *unit = NULL;
+    opts.struct_size = sizeof opts;
+    ALL_ERROR(tess_fsdp_add_unit(fsdp, "bad", specs, 2, &opts, &unit), status, text);
+    EXPECT(!unit && !tess_fsdp_unit(fsdp, 0));
+}
+
+static void a_bad_unit_is_refused_on_every_rank_and_leaves_no_trace(void **state) {
+    const tess_status bad = TESS_ERR_ARGUMENT;
+    const tess_param_spec good = plain_param("w", SHAPE(2, 2), NULL);
+    tess_param_spec spec = good;
+    tess_fsdp *fsdp = NULL;
+    EXPECT(tess_fsdp_create(all_ranks(), "data", NULL, &fsdp) != TESS_OK && !fsdp);
+    ALL_ERROR(tess_fsdp_create(all_ranks(), "dp",
+                               &(tess_fsdp_opts)TESS_FSDP_OPTS(.replicate_axis = "dp"), &fsdp),
+              bad, "both shard and replicate");
+    ALL_OK(tess_fsdp_create(all_ranks(), "dp", NULL, &fsdp));
+
+    expect_refusal(fsdp, good, (tess_unit_opts){.strategy = TESS_HYBRID_SHARD}, bad,
+                   "needs a replicate_axis");
+    expect_refusal(fsdp, good, (tess_unit_opts){.param_dtype = TESS_I8}, bad, "param_dtype");
+    expect_refusal(fsdp, good, (tess_unit_opts){.mesh = all_ranks()}, bad, "needs a shard_axis");
+    expect_refusal(fsdp, plain_param("fine", SHAPE(1), NULL), (tess_unit_opts){0}, TESS_ERR_EXISTS,
+                   "'fine'");
+    expect_refusal(fsdp, (tess_param_spec)TESS_PARAM_SPEC(.name = "t", .tied_to = "lost"),
+                   (tess_unit_opts){0}, TESS_ERR_NOT_FOUND, "'lost'");
+    expect_refusal(fsdp, (tess_param_spec)TESS_PARAM_SPEC(.name = "t", .tied_to = "t"),
+                   (tess_unit_opts){0}, bad, "itself");
+    spec.shard_dim = test_rank() == test_size() - 1 ? 2 : 0;
+    expect_refusal(fsdp, spec, (tess_unit_opts){0}, bad,
+                   "parameter 'w': shape [2, 2] has no shard_dim 2");
+    spec = plain_param("ids", SHAPE(2), NULL);
+    ((tess_tensor *)spec.param)->dtype = TESS_I32;
+    expect_refusal(fsdp, spec, (tess_unit_opts){0}, bad, "floating-point");
+    if (test_size() > 1) {
+        expect_refusal(fsdp, plain_param("w", SHAPE(2 + test_rank()), NULL), (tess_unit_opts){0},
+                       TESS_ERR_MISMATCH, "unit 'bad'");
+        expect_refusal(fsdp, good, (tess_unit_opts){.reshard_after_forward = 5}, bad,
+                       "does not divide");
+    }
+    const tess_param_spec specs[] = {plain_param("fine", SHAPE(2), NULL),
+                                     TESS_PARAM_SPEC(.name = "again", .tied_to = "fine")};
+    ALL_OK(tess_fsdp_add_unit(fsdp, "good", specs, 2, NULL, NULL));
+    EXPECT(param_named(fsdp, "again") == param_named(fsdp, "fine"));
+    tess_fsdp_release(&fsdp);
+}
+
+static void only_hybrid_units_must_agree_on_their_groups(void **state) {
+    NEED_RANKS(4);
+    tess_fsdp *fsdp = NULL;
+    tess_unit_opts crossed =
+        TESS_UNIT_OPTS(.strategy = TESS_SHARD_GRAD_OP, .replicate_axis = "dp", .shard_axis = "tp");
+    ALL_OK(tess_fsdp_create(test_mesh(2, 2), "dp",
+                            &(tess_fsdp_opts)TESS_FSDP_OPTS(.replicate_axis = "tp"), &fsdp));
+    ALL_OK(tess_fsdp_add_unit(fsdp, "first", NULL, 0, NULL, NULL));
+    ALL_OK(tess_fsdp_add_unit(fsdp, "free", NULL, 0, &crossed, NULL));
+    crossed.strategy = TESS_HYBRID_ZERO2;
+    ALL_ERROR(tess_fsdp_add_unit(fsdp, "second", NULL, 0, &crossed, NULL), TESS_ERR_MISMATCH,
+              "'first' (2 replicas of 2 shards) and 'second'");
+    tess_fsdp_release(&fsdp);
+}
+
+static void buffers_and_ignored_parameters_are_whole_and_never_trained(void **state) {
+    const int32_t ids[] = {7, 8, 9};
+    tess_tensor positions = {test_to_device(ids, sizeof ids), TESS_I32, TESS_MEMORY_DEVICE,
+                             TESS_SHAPE(3)};
+    tess_param_spec specs[] = {plain_param("w", SHAPE(2), VALUES(1, 2)),
+                               plain_param("scale", SHAPE(2), VALUES(0.5, 257)),
+                               TESS_PARAM_SPEC(.name = "positions", .param = &positions),
+                               plain_param("own", SHAPE(1), VALUES(3))};
+    specs[1].kind = specs[2].kind = TESS_PARAM_BUFFER;
+    specs[3].kind = TESS_PARAM_IGNORED;
+    tess_fsdp *fsdp = one_unit_root(
+        all_ranks(), &(tess_fsdp_opts)TESS_FSDP_OPTS(.buffer_dtype = TESS_BF16), specs, 4);
+    tess_optim *optim = make_adamw(fsdp, 0.1, 1, 0);
+    RUN_PASS(fsdp, VALUES(3, 4));
+    EXPECT_NEAR(step_norm(optim), 5, 1e-6);
+
+    tess_view view;
+    ALL_OK(tess_param_value(param_named(fsdp, "scale"), &view));
+    EXPECT(view.local.dtype == TESS_BF16 && ((tess_tensor *)view.object)->data == view.local.data);
+    expect_tensor(&view.local, VALUES(0.5, 256));
+    ALL_OK(tess_param_value(param_named(fsdp, "positions"), &view));
+    EXPECT(view.local.dtype == TESS_I32 && view.local.data != positions.data);
+    expect_tensor(&view.local, VALUES(7, 8, 9));
+    ALL_OK(tess_param_value(param_named(fsdp, "own"), &view));
+    EXPECT(view.local.data == ((tess_tensor *)specs[3].param)->data);
+    EXPECT_ERROR(tess_param_grad(param_named(fsdp, "own"), &view), TESS_ERR_ARGUMENT,
+                 "not trainable");
+    for (int32_t i = 0; i < 4; i++)
+        expect_covered(tess_param_shard(tess_unit_param(tess_fsdp_unit(fsdp, 0), i)));
+    finish(&optim, &fsdp);
+}
+
+static void inputs_and_outputs_are_cast_to_the_units_dtypes(void **state) {
+    const tess_fsdp_opts opts = TESS_FSDP_OPTS(.param_dtype = TESS_BF16, .output_dtype = TESS_F16);
+    tess_fsdp *fsdp = one_unit_root(all_ranks(), &opts, NULL, 0);
+    tess_unit *unit = tess_fsdp_unit(fsdp, 0);
+    const float values[] = {1, 257};
+    tess_tensor given = {test_to_device(values, sizeof values), TESS_F32, TESS_MEMORY_DEVICE,
+                         TESS_SHAPE(2)},
+                cast;
+    ALL_OK(tess_unit_cast_input(unit, &given, test_to_device(NULL, 4), &cast));
+    EXPECT(cast.dtype == TESS_BF16);
+    expect_tensor(&cast, VALUES(1, 256));
+    ALL_OK(tess_unit_cast_output(unit, &given, test_to_device(NULL, 4), &cast));
+    EXPECT(cast.dtype == TESS_F16);
+    expect_tensor(&cast, VALUES(1, 257));
+    EXPECT_ERROR(tess_unit_cast_input(unit, &given, NULL, &cast), TESS_ERR_ARGUMENT, "storage");
+    given.dtype = TESS_I32;
+    EXPECT(tess_unit_cast_input(unit, &given, NULL, &cast) == TESS_OK && cast.data == given.data);
+    tess_fsdp_release(&fsdp);
+}
+
+static void deferred_parameters_are_filled_shard_by_shard(void **state) {
+    const tess_shape shape = TESS_SHAPE(3, 5, 2);
+    const tess_box whole = tess_box_whole(&shape);
+    const double *source = test_to_device(count_up(30), 30 * sizeof(double));
+    for (int32_t dim = -1; dim < 3; dim++) {
+        tess_param_spec spec = plain_param("w", shape, NULL);
+        spec.shard_dim = dim;
+        const tess_fsdp_opts opts =
+            TESS_FSDP_OPTS(.storage = dim < 0 ? TESS_STORAGE_FLAT : 0, .param_dtype = TESS_BF16);
+        tess_fsdp *fsdp = one_unit_root(all_ranks(), &opts, &spec, 1);
+        tess_param *w = param_named(fsdp, "w");
+        const tess_sharded_tensor *shard = tess_param_shard(w);
+        expect_covered(shard);
+        for (const tess_piece *piece = shard->pieces;
+             piece && piece < shard->pieces + shard->piece_count; piece++) {
+            EXPECT(dim < 0 || piece->box.size[dim] <= tess_ceil_div(shape.dims[dim], test_size()));
+            EXPECT_OK(tess_op_copy_box(test_stream(), piece->data, TESS_F32, &piece->box, source,
+                                       TESS_F64, &whole));
+        }
+
+        tess_view view;
+        tess_event *ready = NULL;
+        ALL_OK(tess_event_create(test_context(), &ready));
+        ALL_OK(tess_unit_unshard(tess_fsdp_unit(fsdp, 0), ready));
+        ALL_OK(tess_event_sync(ready));
+        ALL_OK(tess_param_value(w, &view));
+        expect_tensor(&view.local, count_up(30));
+        ALL_OK(tess_unit_reshard(tess_fsdp_unit(fsdp, 0)));
+        EXPECT_ERROR(tess_param_value(w, &view), TESS_ERR_STATE, "unshard it");
+        tess_event_release(&ready);
+        tess_fsdp_release(&fsdp);
+    }
+}
+
+static void resharding_can_change_between_passes(void **state) {
+    NEED_RANKS(4);
+    static const int32_t settings[] = {TESS_RESHARD_NO, 2, TESS_RESHARD_YES, 2, 0};
+    static const int64_t regathers[] = {0, 1, 1, 1, 1};
+    const tess_param_spec specs[] = {plain_param("w", SHAPE(5), count_up(5)),
+                                     plain_param("next", SHAPE(1), NULL)};
+    tess_fsdp *fsdp = NULL;
+    tess_unit *unit = NULL, *next = NULL;
+    ALL_OK(tess_fsdp_create(all_ranks(), "dp",
+                            &(tess_fsdp_opts)TESS_FSDP_OPTS(.prefetch_depth = TESS_PREFETCH_OFF),
+                            &fsdp));
+    ALL_OK(tess_fsdp_add_unit(fsdp, "unit", &specs[0], 1, NULL, &unit));
+    ALL_OK(tess_fsdp_add_unit(fsdp, "next", &specs[1], 1, NULL, &next));
+    ALL_OK(tess_fsdp_prepare(fsdp));
+    EXPECT_ERROR(tess_fsdp_set_reshard_after_forward(fsdp, unit, 3), TESS_ERR_ARGUMENT,
+                 "does not divide");
+    for (size_t i = 0; i < TESS_COUNT_OF(settings); i++) {
+        tess_stats before = TESS_STATS, after = TESS_STATS;
+        tess_view view;
+        ALL_OK(tess_fsdp_set_reshard_after_forward(fsdp, unit, settings[i]));
+        run_forward(unit);
+        run_forward(next);
+        tess_context_stats(test_context(), &before);
+        ALL_OK(tess_unit_pre_backward(unit));
+        tess_context_stats(test_context(), &after);
+        EXPECT(after.collectives - before.collectives == regathers[i]);
+        ALL_OK(tess_param_value(tess_unit_param(unit, 0), &view));
+        expect_tensor(&view.local, count_up(5));
+        ALL_OK(tess_unit_post_backward(unit));
+        ALL_OK(tess_fsdp_end_backward(fsdp));
+    }
+    tess_fsdp_release(&fsdp);
+}
+
+static void overwrite(const tess_tensor *tensor, const double *values) {
+    float narrow[6];
+    EXPECT_OK(tess_host_cast(narrow, TESS_F32, values, TESS_F64, 6));
+    EXPECT_OK(tess_op_upload(test_stream(), tensor->data, narrow, sizeof narrow));
+}
+
+static void summon_and_change(tess_fsdp *fsdp, tess_summon_opts opts) {
+    const double *grads = VALUES(6, 5, 4, 3, 2, 1), *changed = VALUES(9, 8, 7, 6, 5, 4);
+    tess_param *w = param_named(fsdp, "w");
+    tess_summons *summons = NULL;
+    tess_view value, grad;
+    RUN_PASS(fsdp, NULL, grads);
+    ALL_OK(
+        tess_fsdp_summon(fsdp, opts.rank0_only ? NULL : tess_fsdp_unit(fsdp, 0), &opts, &summons));
+    EXPECT_ERROR(tess_unit_pre_forward(tess_fsdp_unit(fsdp, 0)), TESS_ERR_STATE,
+                 "unit 'unit' is summoned");
+    ALL_OK(tess_summons_value(summons, w, &value));
+    ALL_OK(tess_summons_grad(summons, w, &grad));
+    if (opts.rank0_only && test_rank() != 0) {
+        EXPECT(!value.object && !value.local.data && !grad.object);
+    } else {
+        EXPECT(value.local.dtype == TESS_F32);
+        EXPECT(value.local.memory == (opts.offload_to_cpu ? TESS_MEMORY_HOST : TESS_MEMORY_DEVICE));
+        expect_tensor(value.object, count_up(6));
+        expect_tensor(grad.object, grads);
+        overwrite(&value.local, changed);
+        overwrite(&grad.local, changed);
+    }
+    ALL_OK(tess_summons_end(&summons));
+    expect_weights(w, opts.writeback ? changed : count_up(6), 0);
+    expect_grad(w, opts.writeback ? changed : grads);
+
+    /* A copy that was gathered before the summons is not used after it. */
+    ALL_OK(tess_unit_enter(tess_fsdp_unit(fsdp, 0)));
+    ALL_OK(tess_param_value(w, &value));
+    expect_tensor(&value.local, opts.writeback ? changed : count_up(6));
+}
+
+static void summoned_parameters_are_whole_and_can_be_written_back(void **state) {
+    for (int choice = 0; choice < 36; choice++) {
+        const int layout = choice % 3, mode = choice / 3 % 3;
+        tess_param_spec specs[] = {plain_param("before", SHAPE(1), NULL),
+                                   plain_param("w", SHAPE(2, 3), count_up(6))};
+        specs[1].shard_dim = layout == 1;
+        const tess_fsdp_opts opts =
+            TESS_FSDP_OPTS(.storage = layout == 2 ? TESS_STORAGE_FLAT : 0, .param_dtype = TESS_BF16,
+                           .offload = choice / 9 % 2 ? TESS_OFFLOAD_PINNED : 0,
+                           .reshard_after_forward = TESS_RESHARD_NO);
+        tess_fsdp *fsdp = one_unit_root(all_ranks(), &opts, specs, 2);
+        EXPECT_OK(tess_fsdp_set_reshard_after_backward(fsdp, NULL, false));
+        summon_and_change(fsdp, (tess_summon_opts)TESS_SUMMON_OPTS(.writeback = mode == 1,
+                                                                   .rank0_only = mode == 2,
+                                                                   .offload_to_cpu = choice / 18,
+                                                                   .with_grads = true));
+        tess_fsdp_release(&fsdp);
+    }
+    tess_summons *summons = NULL;
+    tess_fsdp *fsdp = one_unit_root(all_ranks(), NULL, NULL, 0);
+    ALL_ERROR(
+        tess_fsdp_summon(fsdp, NULL,
+                         &(tess_summon_opts)TESS_SUMMON_OPTS(.writeback = true, .rank0_only = true),
+                         &summons),
+        TESS_ERR_ARGUMENT, "on all ranks");
+    tess_fsdp_release(&fsdp);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        RANK_TEST(calls_out_of_order_name_the_unit_and_its_state),
+        RANK_TEST(a_step_can_be_abandoned_and_run_again),
+        RANK_TEST(a_bad_unit_is_refused_on_every_rank_and_leaves_no_trace),
+        RANK_TEST(only_hybrid_units_must_agree_on_their_groups),
+        RANK_TEST(buffers_and_ignored_parameters_are_whole_and_never_trained),
+        RANK_TEST(inputs_and_outputs_are_cast_to_the_units_dtypes),
+        RANK_TEST(deferred_parameters_are_filled_shard_by_shard),
+        RANK_TEST(resharding_can_change_between_passes),
+        RANK_TEST(summoned_parameters_are_whole_and_can_be_written_back),
+    };
+    return RUN_RANK_TESTS(tests);
+}
