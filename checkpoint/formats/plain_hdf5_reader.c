@@ -3,7 +3,9 @@
 #include "checkpoint/formats/format.h"
 #include "checkpoint/formats/lzf.h"
 #include "dtensor/core/util.h"
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define LZF_FILTER 32000
 /* Limits of one H5Dread, which keeps a few KiB for every chunk that it touches. */
@@ -20,16 +22,20 @@ typedef struct reader {
     bool filtered; /* then a chunk is unpacked whole, however little of it is wanted */
 } reader;
 
-static herr_t take_innermost(unsigned depth, const H5E_error2_t *error, void *what) {
-    if (depth == 0 && error->desc)
-        tess_error_set(TESS_ERR_CORRUPT, "%s: %s", (const char *)what, error->desc);
+enum { CAUSE_BYTES = 256 };
+
+static herr_t take_innermost(unsigned depth, const H5E_error2_t *error, void *cause) {
+    if (depth == 0 && error->desc) snprintf(cause, CAUSE_BYTES, "%s", error->desc);
     return 0;
 }
 
 tess_status tess_plain_hdf5_fail(const char *what) {
-    tess_error_set(TESS_ERR_CORRUPT, "%s", what);
-    H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, take_innermost, (void *)what);
-    return TESS_ERR_CORRUPT;
+    char cause[CAUSE_BYTES] = "HDF5 gives no cause";
+    H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, take_innermost, cause);
+    if (!strstr(cause, "version number")) return TESS_FAIL(TESS_ERR_CORRUPT, "%s: %s", what, cause);
+    return TESS_FAIL(TESS_ERR_CORRUPT,
+                     "%s: %s; it is damaged or too new for HDF5 %d.%d (h5py's libver=\"latest\"?)",
+                     what, cause, H5_VERS_MAJOR, H5_VERS_MINOR);
 }
 
 void tess_plain_hdf5_close(hid_t id) {

@@ -230,13 +230,14 @@ static tess_status add_tensor(scan *s, const char *path, const char *address, co
 }
 
 static tess_status add_dataset(scan *s, const char *path, const char *address, hid_t dataset) {
+    /* First, since even asking for a virtual dataset's extents may open its sources. */
+    TESS_TRY(check_storage(dataset));
     const item it = {dataset, H5Dget_type(dataset), H5Dget_space(dataset), false};
-    tess_status status = check_storage(dataset);
-    if (status == TESS_OK)
-        status = is_one_string(&it) ? add_string(s, path, &it) : add_tensor(s, path, address, &it);
+    const tess_status status =
+        is_one_string(&it) ? add_string(s, path, &it) : add_tensor(s, path, address, &it);
     tess_plain_hdf5_close(it.space);
     tess_plain_hdf5_close(it.type);
-    return tess_catalog_skip(s->catalog, path, true, status);
+    return status;
 }
 
 static tess_status add_alias(scan *s, const char *path, json_t *id) {
@@ -256,6 +257,7 @@ static tess_status add_hard_link(scan *s, hid_t file, const char *path, const H5
         return tess_catalog_skip(s->catalog, path, true, tess_plain_hdf5_fail("cannot open it"));
     tess_status status =
         H5Iget_type(object) == H5I_DATASET ? add_dataset(s, path, address, object) : TESS_OK;
+    status = tess_catalog_skip(s->catalog, path, true, status);
     if (status == TESS_OK) status = add_attributes(s, object, path);
     H5Oclose(object);
     return status;

@@ -2,7 +2,8 @@
 #include "checkpoint/formats/format.h"
 
 #include "checkpoint/formats/text.h"
-#include "checkpoint/io/file.h"
+#include "checkpoint/io/draft.h"
+#include "checkpoint/native/folder.h"
 #include "dtensor/core/util.h"
 #include <stdlib.h>
 #include <string.h>
@@ -13,7 +14,10 @@
 typedef enum stage { DECLARING, WRITING, PUBLISHED, FAILED } stage;
 
 struct tess_writer {
+    char *path;
     tess_write_plan plan;
+    bool needs_draft; /* a sharded checkpoint is to replace a folder of another format */
+    tess_draft draft;
     size_t placement_capacity, file_capacity;
     const tess_writer_format *format;
     void *state;
@@ -55,6 +59,28 @@ static tess_status check_folder(const char *path, bool overwrite) {
     return status;
 }
 
+static tess_status check_destination(tess_writer *writer) {
+    const tess_write_plan *plan = &writer->plan;
+    struct stat found;
+    if (lstat(writer->path, &found) != 0) return TESS_OK;
+    const bool dangling = stat(writer->path, &found) != 0;
+    if (dangling || !S_ISDIR(found.st_mode)) {
+        if (!plan->overwrite) return TESS_FAIL(TESS_ERR_EXISTS, "it already exists");
+        if (dangling || S_ISREG(found.st_mode)) return TESS_OK;
+        return TESS_FAIL(TESS_ERR_EXISTS,
+                         "it is neither a file nor a folder, so it is not replaced");
+    }
+    /* A sharded checkpoint replaces one of its kind from within, and leaves other files alone. */
+    tess_folder_state state = TESS_FOLDER_FOREIGN;
+    if (plan->catalog.info.format == TESS_FORMAT_SHARDED) {
+        TESS_TRY(tess_folder_examine(writer->path, &state));
+        writer->needs_draft = state == TESS_FOLDER_FOREIGN;
+    }
+    if (state == TESS_FOLDER_FOREIGN) return check_folder(writer->path, plan->overwrite);
+    if (state != TESS_FOLDER_PUBLISHED || plan->overwrite) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_EXISTS, "it already exists");
+}
+
 static tess_status configure(tess_writer *writer, const char *path, const tess_writer_opts *opts) {
     tess_write_plan *plan = &writer->plan;
     switch (opts->format) {
@@ -70,7 +96,7 @@ static tess_status configure(tess_writer *writer, const char *path, const tess_w
     char *copy = NULL;
     TESS_TRY(tess_string_copy(path, &copy));
     for (size_t end = strlen(copy); end > 1 && copy[end - 1] == '/';) copy[--end] = 0;
-    plan->path = copy;
+    plan->path = writer->path = copy;
     plan->overwrite = opts->overwrite != 0;
     plan->max_file_bytes = opts->max_file_bytes ? opts->max_file_bytes : DEFAULT_FILE_BYTES;
     plan->catalog.info.format = opts->format;
@@ -78,13 +104,7 @@ static tess_status configure(tess_writer *writer, const char *path, const tess_w
     if (opts->format == TESS_FORMAT_SHARDED) {
         TESS_TRY(tess_catalog_set_mesh(&plan->catalog, &opts->mesh, opts->axis_names));
     }
-    struct stat found;
-    if (lstat(plan->path, &found) != 0) return TESS_OK;
-    const bool dangling = stat(plan->path, &found) != 0;
-    if (!dangling && S_ISDIR(found.st_mode)) return check_folder(plan->path, plan->overwrite);
-    if (!plan->overwrite) return TESS_FAIL(TESS_ERR_EXISTS, "it already exists");
-    if (dangling || S_ISREG(found.st_mode)) return TESS_OK;
-    return TESS_FAIL(TESS_ERR_EXISTS, "it is neither a file nor a folder, so it is not replaced");
+    return check_destination(writer);
 }
 
 tess_status tess_writer_create(const char *path, const tess_writer_opts *opts, tess_writer **out) {
@@ -106,7 +126,8 @@ void tess_writer_release(tess_writer **writer) {
     for (int64_t i = 0; i < w->plan.file_count; i++) free(w->plan.files[i]);
     free((void *)w->plan.files);
     free(w->plan.placements);
-    free((void *)w->plan.path);
+    tess_draft_close(&w->draft);
+    free(w->path);
     tess_catalog_clear(&w->plan.catalog);
     free(w);
     *writer = NULL;
@@ -118,7 +139,7 @@ static tess_status expect_stage(const tess_writer *writer, stage wanted) {
                                       "an earlier call failed"};
     if (!writer) return TESS_FAIL(TESS_ERR_ARGUMENT, "the writer is NULL");
     if (writer->stage == wanted) return TESS_OK;
-    return TESS_FAIL(TESS_ERR_STATE, "%s: %s", writer->plan.path, why[writer->stage]);
+    return TESS_FAIL(TESS_ERR_STATE, "%s: %s", writer->path, why[writer->stage]);
 }
 
 static tess_status check_layout(const tess_layout *layout, const tess_shape *mesh) {
@@ -186,12 +207,16 @@ static const tess_stored_tensor *advance(tess_writer *writer) {
 
 static tess_status move_on(tess_writer *writer, tess_status status, stage next) {
     writer->stage = status == TESS_OK ? next : FAILED;
-    return tess_error_wrap(status, "%s", writer->plan.path);
+    return tess_error_wrap(status, "%s", writer->path);
 }
 
 tess_status tess_writer_begin(tess_writer *writer) {
     TESS_TRY(expect_stage(writer, DECLARING));
     tess_status status = tess_catalog_seal(&writer->plan.catalog);
+    if (status == TESS_OK && writer->needs_draft) {
+        status = tess_draft_begin(writer->path, true, writer->plan.overwrite, &writer->draft);
+        writer->plan.path = writer->draft.temporary;
+    }
     if (status == TESS_OK) status = writer->format->begin(&writer->plan, &writer->state);
     return move_on(writer, status, WRITING);
 }
@@ -202,7 +227,7 @@ tess_status tess_writer_append(tess_writer *writer, const char *name, const void
     TESS_REQUIRE(name);
     if (numel == 0) return TESS_OK;
     TESS_REQUIRE(data);
-    const char *path = writer->plan.path;
+    const char *path = writer->path;
     const tess_stored_tensor *next = advance(writer);
     if (!next) return TESS_FAIL(TESS_ERR_STATE, "%s: every tensor is complete", path);
     if (strcmp(next->name, name) != 0) {
@@ -225,11 +250,13 @@ tess_status tess_writer_publish(tess_writer *writer) {
     TESS_TRY(expect_stage(writer, WRITING));
     const tess_stored_tensor *next = advance(writer);
     if (next) {
-        return TESS_FAIL(
-            TESS_ERR_STATE, "%s: tensor '%s' has %" PRId64 " of its %" PRId64 " elements",
-            writer->plan.path, next->name, writer->written, tess_shape_numel(&next->shape));
+        return TESS_FAIL(TESS_ERR_STATE,
+                         "%s: tensor '%s' has %" PRId64 " of its %" PRId64 " elements",
+                         writer->path, next->name, writer->written, tess_shape_numel(&next->shape));
     }
-    return move_on(writer, writer->format->publish(writer->state), PUBLISHED);
+    tess_status status = writer->format->publish(writer->state);
+    if (status == TESS_OK && writer->needs_draft) status = tess_draft_publish(&writer->draft);
+    return move_on(writer, status, PUBLISHED);
 }
 
 tess_status tess_write_plan_boxes(const tess_write_plan *plan, int64_t index,
