@@ -2,8 +2,7 @@
 
     python make_fixtures.py fixtures
 
-Unless it comes from training, element i of a tensor is i % 11 (a bool: i % 2), which every type
-holds exactly.
+Unless it comes from training, element i of a tensor is i % 11 (a bool: i % 2), rounded to its type.
 """
 
 import argparse
@@ -86,7 +85,7 @@ def write_hdf5(out: Path) -> None:
         file["note"] = "some text"
         file.attrs.update(step=12, rate=0.25, title="naïve", sizes=[3, 4])
         file["gzip"].attrs["unit"] = np.bytes_("volt")
-    with h5py.File(out / "unreadable.h5", "w", libver="latest") as file:
+    with h5py.File(out / "unreadable.h5", "w", libver=("v110", "v110")) as file:
         file["fine"] = grid
         file["compound"] = np.zeros(3, [("a", "f4"), ("b", "i2")])
         file["nine_dimensions"] = np.zeros((1,) * 9, "f4")
