@@ -5,6 +5,7 @@
 #include <tessera/interop_mpi.h>
 
 #define DEFAULT_TIMEOUT_SECONDS 600
+#define STAGE_BYTES ((int64_t)64 << 20)
 
 static const char *const creating = "creating the context";
 
@@ -28,6 +29,7 @@ static tess_status join(tess_context *context, MPI_Comm comm) {
     *context = (tess_context){.opts.timeout_seconds = DEFAULT_TIMEOUT_SECONDS,
                               .control = {context, MPI_COMM_NULL, 0, 1},
                               .mpi_threads = true,
+                              .stage_bytes = STAGE_BYTES,
                               .failure_lock = PTHREAD_MUTEX_INITIALIZER};
     tess_control *control = &context->control;
     if (comm == MPI_COMM_NULL) return TESS_OK;

@@ -87,6 +87,8 @@ struct tess_context {
     bool oversubscribed;            /* the host has more ranks than cores, so never spin */
     bool mpi_threads;               /* any thread may call MPI */
 
+    int64_t stage_bytes; /* how much of a large tensor a redistribution moves at a time */
+
     tess_stream *compute, *streams;
     tess_group *world, *groups;
     tess_observer observer;

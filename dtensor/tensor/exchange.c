@@ -160,7 +160,7 @@ static bool any_rank_lacks(const tess_exchange *exchange) {
     return false;
 }
 
-tess_status tess_plan_exchange(tess_redistribution *plan, const tess_exchange *exchange) {
+static tess_status add_messages(tess_redistribution *plan, const tess_exchange *exchange) {
     packed_list packed = {0};
     const route way = {.plan = plan, .exchange = exchange, .packed = &packed};
     const int32_t me = exchange->me;
@@ -178,4 +178,29 @@ tess_status tess_plan_exchange(tess_redistribution *plan, const tess_exchange *e
 cleanup:
     free(packed.boxes);
     return status;
+}
+
+static tess_status add_stage(tess_redistribution *plan, tess_exchange exchange, int64_t stage) {
+    tess_status status = TESS_OK;
+    tess_shards stretches = {0};
+    for (int32_t rank = 0; rank < exchange.wanted->count; rank++) {
+        const tess_shard wanted = tess_shards_at(exchange.wanted, rank);
+        const tess_span span = tess_chunk(wanted.numel, exchange.stages, stage);
+        TESS_TRY_GOTO(tess_shards_add_stretch(&stretches, wanted, span, span.begin));
+    }
+    exchange.wanted = &stretches;
+    TESS_TRY_GOTO(add_messages(plan, &exchange));
+    status = tess_program_end_stage(plan);
+cleanup:
+    tess_shards_free(&stretches);
+    return status;
+}
+
+tess_status tess_plan_exchange(tess_redistribution *plan, const tess_exchange *exchange) {
+    const int64_t kept_by_reductions = plan->scratch_used;
+    for (int64_t stage = 0; stage < exchange->stages; stage++) {
+        plan->scratch_used = kept_by_reductions;
+        TESS_TRY(add_stage(plan, *exchange, stage));
+    }
+    return TESS_OK;
 }

@@ -3,7 +3,9 @@
  * Partial axes are reduced first: by all-reduce if every rank keeps its boxes, and otherwise by a
  * reduce-scatter of the flat local buffer, which needs neither packing nor padding and leaves each
  * rank a few boxes. What is then still out of place moves by an all-gather or a broadcast if one
- * fits, and otherwise point to point.
+ * fits, and otherwise point to point. A large tensor moves in stages if a root has all of it or if
+ * it passes through a GPU on its way from or to the host, since scratch would otherwise be as
+ * large.
  *
  * Every rank works out all ranks' boxes, so that all choose the same collectives without talking.
  * Only where a rank's data lies for them is its own business. */
@@ -17,6 +19,8 @@ typedef struct planner {
     const tess_shape *mesh; /* the source's; ranks are numbered by their position in it */
     int32_t me, size;
     bool same_mesh;
+    bool through_host; /* some rank's source or target is out of the device's reach */
+    int64_t stages;
     tess_axes kept; /* Partial before and after, and not reduced */
     tess_shards held, wanted, scattered;
 } planner;
@@ -167,13 +171,7 @@ static tess_span scattered_span(const planner *p, tess_axes axes, int32_t rank) 
 static tess_status list_scattered_shards(planner *p, tess_axes axes) {
     for (int32_t rank = 0; rank < p->size; rank++) {
         const tess_shard shard = tess_shards_at(&p->held, rank);
-        const tess_span span = scattered_span(p, axes, rank);
-        TESS_TRY(tess_shards_open(&p->scattered));
-        for (int32_t i = 0; i < shard.count; i++) {
-            tess_box slices[TESS_MAX_SLICE_BOXES];
-            const int32_t count = tess_box_slice(&shard.boxes[i], span.begin, span.end, slices);
-            TESS_TRY(tess_shards_add_boxes(&p->scattered, slices, count));
-        }
+        TESS_TRY(tess_shards_add_stretch(&p->scattered, shard, scattered_span(p, axes, rank), 0));
     }
     return TESS_OK;
 }
@@ -209,7 +207,8 @@ static tess_status plan_reduction(planner *p, const tess_reduce_op *ops, int cou
     TESS_TRY(source_on_device(p, &data));
     if (p->plan->may_alias) {
         TESS_TRY(target_on_device(p, &result));
-        return add_all_reduces(p, ops, count, &data, result);
+        TESS_TRY(add_all_reduces(p, ops, count, &data, result));
+        return tess_program_end_stage(p->plan);
     }
 
     tess_axes lanes = p->kept;
@@ -219,8 +218,8 @@ static tess_status plan_reduction(planner *p, const tess_reduce_op *ops, int cou
         for (int i = 0; i < count - 1; i++) lanes |= p->plan->reductions[i].axes;
     }
     TESS_TRY(add_reduce_scatter(p, &p->plan->reductions[count - 1], ops[count - 1], &data));
-    return tess_plan_exchange(
-        p->plan, &(tess_exchange){p->mesh, p->me, lanes, &p->scattered, &p->wanted, data});
+    return tess_plan_exchange(p->plan, &(tess_exchange){p->mesh, p->me, lanes, &p->scattered,
+                                                        &p->wanted, data, p->stages});
 }
 
 /* The axes along which each target is its ranks' sources laid end to end, if there are such. */
@@ -254,33 +253,50 @@ static tess_status plan_collective(const planner *p, tess_axes axes, tess_transf
     p->plan->exchange.axes = axes;
     TESS_TRY(source_on_device(p, &transfer.send));
     TESS_TRY(target_on_device(p, &transfer.recv));
-    return tess_program_transfer(&p->plan->exchange, transfer);
+    TESS_TRY(tess_program_transfer(&p->plan->exchange, transfer));
+    return tess_program_end_stage(p->plan);
+}
+
+static int64_t count_stages(const planner *p) {
+    const bool has_root = p->from.root != TESS_EVERY_RANK || p->to.root != TESS_EVERY_RANK;
+    if (!has_root && !p->through_host) return 1;
+    int64_t numel = 1;
+    for (int32_t rank = 0; rank < p->size; rank++) {
+        numel = tess_max(numel, tess_shards_at(&p->held, rank).numel);
+        numel = tess_max(numel, tess_shards_at(&p->wanted, rank).numel);
+    }
+    const int64_t bytes = numel * (int64_t)tess_dtype_bytes(p->plan->dtype);
+    return tess_ceil_div(bytes, p->plan->context->stage_bytes);
 }
 
 static tess_status write_program(planner *p) {
     TESS_TRY(list_shards(p));
     p->plan->may_alias = all_keep_their_boxes(p);
+    p->stages = count_stages(p);
     tess_reduce_op ops[TESS_MAX_AXES];
     const int reductions = assign_reductions(p, ops);
     if (reductions > 0) return plan_reduction(p, ops, reductions);
 
-    if (is_broadcast(p)) {
+    /* A collective needs the whole source and target on the device at once. */
+    const bool collectives_fit = !p->through_host || p->stages == 1;
+    if (collectives_fit && is_broadcast(p)) {
         const int64_t numel = tess_shards_at(&p->wanted, p->me).numel;
         return plan_collective(
             p, (1U << p->mesh->ndim) - 1,
             (tess_transfer){.kind = TESS_BROADCAST, .peer = p->from.root, .numel = numel});
     }
-    const tess_axes gathered = find_gather_axes(p);
+    const tess_axes gathered = collectives_fit ? find_gather_axes(p) : 0;
     if (gathered) {
         const int64_t numel = tess_shards_at(&p->held, p->me).numel;
         return plan_collective(p, gathered,
                                (tess_transfer){.kind = TESS_ALL_GATHER, .numel = numel});
     }
-    return tess_plan_exchange(
-        p->plan, &(tess_exchange){p->mesh, p->me, p->kept, &p->held, &p->wanted, source_start});
+    return tess_plan_exchange(p->plan, &(tess_exchange){p->mesh, p->me, p->kept, &p->held,
+                                                        &p->wanted, source_start, p->stages});
 }
 
-static tess_status plan_locally(tess_endpoint from, tess_endpoint to, tess_redistribution **out) {
+static tess_status plan_locally(tess_endpoint from, tess_endpoint to, bool through_host,
+                                tess_redistribution **out) {
     const tess_tensor *source = &from.dtensor->local, *target = &to.dtensor->local;
     const tess_group *group = tess_mesh_group(from.dtensor->mesh);
     TESS_TRY(TESS_NEW(*out, 1));
@@ -296,7 +312,8 @@ static tess_status plan_locally(tess_endpoint from, tess_endpoint to, tess_redis
                  .to = to,
                  .mesh = tess_mesh_shape(from.dtensor->mesh),
                  .me = tess_group_rank(group),
-                 .size = tess_group_size(group)};
+                 .size = tess_group_size(group),
+                 .through_host = through_host};
     const tess_status status = write_program(&p);
     tess_shards_free(&p.held);
     tess_shards_free(&p.wanted);
@@ -320,18 +337,30 @@ static tess_status find_group(const tess_mesh *mesh, tess_round *round) {
                             &round->group);
 }
 
+/* Ranks may keep their data in different kinds of memory, but must plan the same stages. */
+static tess_status any_on_host(const tess_control *control, tess_endpoint from, tess_endpoint to,
+                               const char *what, int32_t *any) {
+    *any = from.dtensor->local.memory != TESS_MEMORY_DEVICE ||
+           to.dtensor->local.memory != TESS_MEMORY_DEVICE;
+    return tess_control_all_reduce(control, any, 1, MPI_INT32_T, MPI_MAX, what);
+}
+
 tess_status tess_plan_create(tess_mesh *mesh, tess_status prepared, tess_endpoint from,
                              tess_endpoint to, const char *what, tess_redistribution **out) {
-    tess_status status = prepared;
-    tess_redistribution *plan = NULL;
-    uint64_t digest = 0;
-    if (status == TESS_OK) {
-        const uint64_t words[] = {from.dtensor->digest, to.dtensor->digest, (uint64_t)from.root,
-                                  (uint64_t)to.root};
-        digest = tess_digest_bytes(0, words, sizeof words);
-        status = plan_locally(from, to, &plan);
+    const tess_control *control = &tess_mesh_group(mesh)->control;
+    if (prepared != TESS_OK) return tess_control_agree(control, prepared, 0, what);
+    const uint64_t words[] = {from.dtensor->digest, to.dtensor->digest, (uint64_t)from.root,
+                              (uint64_t)to.root};
+    const uint64_t digest = tess_digest_bytes(0, words, sizeof words);
+    int32_t through_host = false;
+    if (!tess_device_reaches(control->context, TESS_MEMORY_HOST)) {
+        TESS_TRY(tess_control_agree(control, TESS_OK, 0, what));
+        TESS_TRY(any_on_host(control, from, to, what, &through_host));
     }
-    TESS_TRY_GOTO(tess_control_agree(&tess_mesh_group(mesh)->control, status, digest, what));
+
+    tess_redistribution *plan = NULL;
+    tess_status status = plan_locally(from, to, through_host, &plan);
+    TESS_TRY_GOTO(tess_control_agree(control, status, digest, what));
     for (int i = 0; i < TESS_MAX_AXES; i++) TESS_TRY_GOTO(find_group(mesh, &plan->reductions[i]));
     TESS_TRY_GOTO(find_group(mesh, &plan->exchange));
     *out = plan;

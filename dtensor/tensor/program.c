@@ -11,8 +11,9 @@ bool tess_program_on_device(const tess_redistribution *plan, tess_buffer buffer)
 }
 
 tess_place tess_program_reserve(tess_redistribution *plan, int64_t numel) {
-    const tess_place place = {TESS_BUFFER_SCRATCH, plan->numel[TESS_BUFFER_SCRATCH]};
-    plan->numel[TESS_BUFFER_SCRATCH] += tess_round_up(numel, SCRATCH_ALIGNMENT_NUMEL);
+    const tess_place place = {TESS_BUFFER_SCRATCH, plan->scratch_used};
+    plan->scratch_used += tess_round_up(numel, SCRATCH_ALIGNMENT_NUMEL);
+    plan->numel[place.buffer] = tess_max(plan->numel[place.buffer], plan->scratch_used);
     return place;
 }
 
@@ -84,9 +85,17 @@ tess_status tess_program_transfer(tess_round *round, tess_transfer transfer) {
     return TESS_OK;
 }
 
+tess_status tess_program_end_stage(tess_redistribution *plan) {
+    TESS_TRY(TESS_RESERVE(plan->stages, plan->stage_capacity, plan->stage_count + 1));
+    plan->stages[plan->stage_count++] =
+        (tess_stage){plan->packs.count, plan->exchange.count, plan->unpacks.count};
+    return TESS_OK;
+}
+
 static tess_status allocate_buffer(tess_redistribution *plan, tess_buffer buffer, void **out) {
     const size_t bytes = (size_t)plan->numel[buffer] * tess_dtype_bytes(plan->dtype);
-    return tess_memory_alloc(plan->context, plan->memory[buffer], bytes, out);
+    return tess_error_wrap(tess_memory_alloc(plan->context, plan->memory[buffer], bytes, out),
+                           "scratch for a redistribution");
 }
 
 tess_status tess_program_allocate(tess_redistribution *plan) {
@@ -101,9 +110,10 @@ tess_status tess_program_allocate(tess_redistribution *plan) {
 }
 
 static tess_status run_copies(const tess_redistribution *plan, tess_stream *stream,
-                              const tess_copies *list, void *const *buffers) {
+                              const tess_copies *list, size_t begin, size_t end,
+                              void *const *buffers) {
     const tess_dtype dtype = plan->dtype;
-    for (size_t i = 0; i < list->count; i++) {
+    for (size_t i = begin; i < end; i++) {
         const tess_copy *copy = &list->items[i];
         const tess_strided *walk = &copy->walk;
         void *dst = buffers[copy->dst], *src = buffers[copy->src];
@@ -121,11 +131,12 @@ static tess_status run_copies(const tess_redistribution *plan, tess_stream *stre
 }
 
 static tess_status run_round(const tess_redistribution *plan, tess_stream *stream,
-                             const tess_round *round, void *const *buffers) {
+                             const tess_round *round, size_t begin, size_t end,
+                             void *const *buffers) {
     if (!round->axes) return TESS_OK;
-    for (size_t i = 0; i < round->count; i++) {
+    for (size_t i = begin; i < end; i++) {
         const tess_transfer *t = &round->transfers[i];
-        plan->batch[i] = (tess_collective){
+        plan->batch[i - begin] = (tess_collective){
             .kind = t->kind,
             .dtype = plan->dtype,
             .op = t->op,
@@ -134,18 +145,24 @@ static tess_status run_round(const tess_redistribution *plan, tess_stream *strea
             .recv = tess_element(buffers[t->recv.buffer], plan->dtype, t->recv.offset),
             .numel = t->numel};
     }
-    return tess_group_run(round->group, stream, plan->batch, (int32_t)round->count);
+    return tess_group_run(round->group, stream, plan->batch, (int32_t)(end - begin));
 }
 
 static tess_status run_phases(tess_redistribution *plan, tess_stream *stream,
                               void *const *buffers) {
-    TESS_TRY(run_copies(plan, stream, &plan->loads, buffers));
+    TESS_TRY(run_copies(plan, stream, &plan->loads, 0, plan->loads.count, buffers));
     for (int i = 0; i < TESS_MAX_AXES; i++) {
-        TESS_TRY(run_round(plan, stream, &plan->reductions[i], buffers));
+        const tess_round *round = &plan->reductions[i];
+        TESS_TRY(run_round(plan, stream, round, 0, round->count, buffers));
     }
-    TESS_TRY(run_copies(plan, stream, &plan->packs, buffers));
-    TESS_TRY(run_round(plan, stream, &plan->exchange, buffers));
-    TESS_TRY(run_copies(plan, stream, &plan->unpacks, buffers));
+    tess_stage done = {0};
+    for (size_t i = 0; i < plan->stage_count; i++) {
+        const tess_stage end = plan->stages[i];
+        TESS_TRY(run_copies(plan, stream, &plan->packs, done.packs, end.packs, buffers));
+        TESS_TRY(run_round(plan, stream, &plan->exchange, done.transfers, end.transfers, buffers));
+        TESS_TRY(run_copies(plan, stream, &plan->unpacks, done.unpacks, end.unpacks, buffers));
+        done = end;
+    }
     if (!plan->zero_target) return TESS_OK;
     const tess_fill_args zeros = {buffers[TESS_BUFFER_TARGET], plan->dtype,
                                   plan->numel[TESS_BUFFER_TARGET], 0};
@@ -174,6 +191,7 @@ void tess_redistribution_release(tess_redistribution **plan) {
     free(doomed->loads.items);
     free(doomed->packs.items);
     free(doomed->unpacks.items);
+    free(doomed->stages);
     free(doomed->batch);
     free(doomed);
 }

@@ -1,7 +1,8 @@
 /* A redistribution as this rank runs it: copies and collectives between four buffers, in the order
  *
- *     loads, reductions, packs, exchange, unpacks.
+ *     loads, reductions, and for each stage: packs, exchange, unpacks.
  *
+ * Stages use the same scratch one after the other, which bounds it for a large tensor.
  * plan.c and exchange.c write the program, and program.c runs it. */
 #ifndef TESS_DTENSOR_TENSOR_PROGRAM_H
 #define TESS_DTENSOR_TENSOR_PROGRAM_H
@@ -50,6 +51,11 @@ typedef struct tess_round {
     size_t count, capacity;
 } tess_round;
 
+/* Where a stage ends in each of the program's lists. */
+typedef struct tess_stage {
+    size_t packs, transfers, unpacks;
+} tess_stage;
+
 struct tess_redistribution {
     tess_context *context;
     tess_dtype dtype;
@@ -61,6 +67,9 @@ struct tess_redistribution {
 
     tess_copies loads, packs, unpacks;
     tess_round reductions[TESS_MAX_AXES], exchange;
+    tess_stage *stages;
+    size_t stage_count, stage_capacity;
+    int64_t scratch_used; /* while planning: elements that the open stage cannot take */
 
     void *scratch, *bounce;
     tess_collective *batch;
@@ -86,6 +95,9 @@ tess_status tess_program_copy_run(tess_copies *list, tess_place dst, tess_place 
 
 tess_status tess_program_transfer(tess_round *round, tess_transfer transfer);
 
+/* Makes a stage of the packs, exchange and unpacks that were added since the last one. */
+tess_status tess_program_end_stage(tess_redistribution *plan);
+
 /* Allocates what the finished program needs to run. Local. */
 tess_status tess_program_allocate(tess_redistribution *plan);
 
@@ -110,9 +122,10 @@ typedef struct tess_exchange {
     tess_axes lanes; /* ranks exchange only with those at their own coordinates on these axes */
     const tess_shards *held, *wanted;
     tess_place source; /* where this rank's held shard starts */
+    int64_t stages;    /* each fills an equal stretch of every wanted shard */
 } tess_exchange;
 
-/* Appends the messages and copies that give every rank its wanted shard. */
+/* Appends the stages that give every rank its wanted shard. */
 tess_status tess_plan_exchange(tess_redistribution *plan, const tess_exchange *exchange);
 
 #endif

@@ -98,6 +98,18 @@ tess_status tess_shards_add_position(tess_shards *shards, const tess_layout *lay
     return tess_shards_add_boxes(shards, boxes, count);
 }
 
+tess_status tess_shards_add_stretch(tess_shards *shards, tess_shard shard, tess_span span,
+                                    int64_t offset) {
+    TESS_TRY(tess_shards_open(shards));
+    for (int32_t i = 0; i < shard.count; i++) {
+        tess_box slices[TESS_MAX_SLICE_BOXES];
+        const int32_t count = tess_box_slice(&shard.boxes[i], span.begin, span.end, slices);
+        for (int32_t j = 0; j < count; j++) slices[j].offset += offset;
+        TESS_TRY(tess_shards_add_boxes(shards, slices, count));
+    }
+    return TESS_OK;
+}
+
 tess_status tess_shards_add_mesh(tess_shards *shards, const tess_layout *layout,
                                  const tess_shape *mesh) {
     for (int64_t position = 0; position < tess_shape_numel(mesh); position++) {

@@ -57,6 +57,11 @@ tess_status tess_shards_add_boxes(tess_shards *shards, const tess_box *boxes, in
 tess_status tess_shards_add_position(tess_shards *shards, const tess_layout *layout,
                                      const tess_shape *mesh, int64_t position);
 
+/* Appends the elements of `shard` at these offsets of its buffer, as a shard whose offsets start at
+ * `offset`. */
+tess_status tess_shards_add_stretch(tess_shards *shards, tess_shard shard, tess_span span,
+                                    int64_t offset);
+
 /* Appends the shard of every position of the mesh. */
 tess_status tess_shards_add_mesh(tess_shards *shards, const tess_layout *layout,
                                  const tess_shape *mesh);

@@ -98,10 +98,10 @@ typedef struct tess_redistribution tess_redistribution;
 TESS_API tess_status tess_redistribution_create(const tess_dtensor *from, const tess_dtensor *to,
                                                 tess_redistribution **out);
 
-/* Enqueues the move on `stream`, without allocating or waiting. The DTensors have the mesh, layout,
- * dtype and kind of memory that were planned for. Their storage must not overlap, except that it
- * may be the same where only Partial axes become Replicate. Runs of one plan follow each other,
- * whichever streams they are on. Collective over the mesh. */
+/* Enqueues the move on `stream`, without allocating; only pageable memory can make it wait. The
+ * DTensors have the mesh, layout, dtype and kind of memory that were planned for. Their storage
+ * must not overlap, except that it may be the same where only Partial axes become Replicate. Runs
+ * of one plan follow each other, whichever streams they are on. Collective over the mesh. */
 TESS_API tess_status tess_redistribution_run(tess_redistribution *plan, tess_stream *stream,
                                              const tess_dtensor *from, tess_dtensor *to);
 

@@ -282,9 +282,13 @@ static uint64_t trial_count(void) {
 
 static void run_trials(bool partial) {
     mesh_list meshes = make_meshes();
+    const int64_t stage_bytes = test_context()->stage_bytes;
     for (uint64_t seed = 0; seed < trial_count(); seed++) {
         trial t = draw_trial(2 * seed + partial);
         if (partial && (t.dtype == TESS_F8_E4M3 || t.dtype == TESS_F8_E5M2)) t.dtype = TESS_F32;
+        /* Some tensors count as large, and move in up to five stages. */
+        const int64_t bytes = tess_shape_numel(&t.shape) * (int64_t)tess_dtype_bytes(t.dtype);
+        test_context()->stage_bytes = below(&t, 3) ? stage_bytes : 1 + bytes / (2 + below(&t, 4));
         tess_mesh *source = meshes.items[below(&t, meshes.count)];
         tess_mesh *target = below(&t, 3) ? source : meshes.items[below(&t, meshes.count)];
         tess_dtensor *from = draw_dtensor(&t, source, partial);
@@ -293,6 +297,7 @@ static void run_trials(bool partial) {
         tess_dtensor_release(&from);
         tess_dtensor_release(&to);
     }
+    test_context()->stage_bytes = stage_bytes;
     for (int i = 0; i < meshes.count; i++) tess_mesh_release(&meshes.items[i]);
 }
 

@@ -88,6 +88,43 @@ static void no_rank_holds_the_whole_tensor(void **state) {
     EXPECT(observe(mesh, rows, (tess_layout){shape}).scratch_bytes == 0);
 }
 
+/* Gathers to the host and distributes from there again. Returns the most scratch that this took. */
+static int64_t round_trip_scratch(const tess_layout *layout, tess_memory memory, int32_t root) {
+    const tess_dtensor_opts opts = TESS_DTENSOR_OPTS(.memory = memory);
+    tess_dtensor *from = counting_dtensor(test_mesh(2, 2), layout, TESS_I32), *to = NULL;
+    ALL_OK(tess_dtensor_create(tess_dtensor_mesh(from), layout, TESS_I32, &opts, &to));
+    const size_t bytes = (size_t)tess_shape_numel(&layout->shape) * sizeof(int32_t);
+    const tess_tensor whole = {test_host(bytes), TESS_I32, TESS_MEMORY_HOST, layout->shape};
+    tess_context_reset_peaks(test_context());
+    EXPECT_OK(tess_dtensor_full_tensor(from, root, &whole));
+    EXPECT_OK(tess_dtensor_distribute(to, root, &whole));
+    const tess_stats stats = current_stats();
+    expect_counting(to);
+    tess_dtensor_release(&from);
+    tess_dtensor_release(&to);
+    return tess_max(stats.device_peak_bytes - stats.device_bytes,
+                    stats.host_peak_bytes - stats.host_bytes);
+}
+
+static void a_large_host_tensor_moves_through_bounded_scratch(void **state) {
+    const tess_shape shape = TESS_SHAPE(128, 101);
+    const tess_layout layouts[] = {{shape},
+                                   {shape, {TESS_SHARD(0), TESS_SHARD(0)}},
+                                   {shape, {TESS_SHARD(0), TESS_SHARD(1)}},
+                                   {shape, {TESS_REPLICATE, TESS_SHARD(1)}}};
+    const int64_t usual = test_context()->stage_bytes, stage_bytes = 8192, alignment_bytes = 1024;
+    test_context()->stage_bytes = stage_bytes;
+    for (size_t i = 0; i < TESS_COUNT_OF(layouts); i++) {
+        int64_t bytes = round_trip_scratch(&layouts[i], TESS_MEMORY_DEVICE, 2);
+        bytes = tess_max(bytes, round_trip_scratch(&layouts[i], TESS_MEMORY_HOST, 2));
+        EXPECT_THAT(bytes <= stage_bytes + alignment_bytes, "layout %zu took %" PRId64, i, bytes);
+        if (test_device() == TESS_DEVICE_CPU) continue;
+        bytes = round_trip_scratch(&layouts[i], TESS_MEMORY_DEVICE, TESS_EVERY_RANK);
+        EXPECT_THAT(bytes <= 2 * stage_bytes, "layout %zu took %" PRId64, i, bytes);
+    }
+    test_context()->stage_bytes = usual;
+}
+
 static void count_host_waits(void *user, const tess_issue *issue) {
     *(int *)user += issue->kind == TESS_ISSUE_HOST_WAIT;
 }
@@ -196,6 +233,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         RANK_TEST(native_collectives_run_without_buffers),
         RANK_TEST(no_rank_holds_the_whole_tensor),
+        RANK_TEST(a_large_host_tensor_moves_through_bounded_scratch),
         RANK_TEST(plans_run_again_on_any_stream_without_allocating_or_waiting),
         RANK_TEST(partial_axes_reduce_in_mesh_order_and_in_place),
         RANK_TEST(a_tensor_moves_to_another_mesh),
