@@ -78,6 +78,12 @@ tess_status tess_opts_import(void *ours, size_t our_bytes, const void *theirs, c
     return TESS_OK;
 }
 
+tess_status tess_reserved_check(int32_t reserved, const char *what) {
+    if (reserved == 0) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_UNSUPPORTED, "%s sets `reserved`, which must be 0 in Tessera %s",
+                     what, tess_version());
+}
+
 void tess_opts_export(void *theirs, const void *ours, size_t our_bytes) {
     const size_t their_bytes = *(size_t *)theirs;
     memcpy(theirs, ours, their_bytes < our_bytes ? their_bytes : our_bytes);

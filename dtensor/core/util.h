@@ -65,6 +65,8 @@ tess_status tess_string_format(char **out, const char *format, ...) TESS_PRINTF(
  * one is refused if it sets a field that we do not know. */
 tess_status tess_opts_import(void *ours, size_t our_bytes, const void *theirs, const char *type);
 #define TESS_IMPORT(type, ours, theirs) tess_opts_import((ours), sizeof(type), (theirs), #type)
+/* Refuses a `reserved` field that is set, so that a later version can give it a meaning. */
+tess_status tess_reserved_check(int32_t reserved, const char *what);
 /* Copies as much of our size-led struct as the caller's has room for. */
 void tess_opts_export(void *theirs, const void *ours, size_t our_bytes);
 

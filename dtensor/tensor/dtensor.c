@@ -18,6 +18,13 @@ tess_status tess_tensor_check(const tess_tensor *tensor, const tess_shape *shape
     return TESS_OK;
 }
 
+bool tess_tensors_overlap(const tess_tensor *a, const tess_tensor *b) {
+    const uintptr_t a_start = (uintptr_t)a->data, b_start = (uintptr_t)b->data;
+    const size_t a_bytes = tess_tensor_bytes(a), b_bytes = tess_tensor_bytes(b);
+    return a->data && b->data && a_bytes > 0 && b_bytes > 0 && a_start < b_start + b_bytes &&
+           b_start < a_start + a_bytes;
+}
+
 tess_status tess_dtensor_check_storage(const tess_dtensor *dtensor, const char *what) {
     if (dtensor->local.data || dtensor->sharded.piece_count == 0) return TESS_OK;
     return TESS_FAIL(TESS_ERR_STATE, "%s is a DTensor without storage", what);

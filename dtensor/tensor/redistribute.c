@@ -26,13 +26,6 @@ tess_status tess_redistribution_create(const tess_dtensor *from, const tess_dten
                             everywhere(to), __func__, out);
 }
 
-static bool overlap(const tess_tensor *a, const tess_tensor *b) {
-    const uintptr_t a_start = (uintptr_t)a->data, b_start = (uintptr_t)b->data;
-    const size_t a_bytes = tess_tensor_bytes(a), b_bytes = tess_tensor_bytes(b);
-    return a->data && b->data && a_bytes > 0 && b_bytes > 0 && a_start < b_start + b_bytes &&
-           b_start < a_start + a_bytes;
-}
-
 static tess_status check_planned(const tess_dtensor *dtensor, uint64_t digest, tess_memory memory,
                                  const char *what) {
     if (dtensor->digest != digest || dtensor->local.memory != memory) {
@@ -52,7 +45,7 @@ tess_status tess_redistribution_run(tess_redistribution *plan, tess_stream *stre
     TESS_TRY(check_planned(from, plan->from_digest, plan->memory[TESS_BUFFER_SOURCE], "`from`"));
     TESS_TRY(check_planned(to, plan->to_digest, plan->memory[TESS_BUFFER_TARGET], "`to`"));
     const bool in_place = plan->may_alias && from->local.data == to->local.data;
-    if (!in_place && overlap(&from->local, &to->local)) {
+    if (!in_place && tess_tensors_overlap(&from->local, &to->local)) {
         return TESS_FAIL(TESS_ERR_ARGUMENT, "the storage of `from` and `to` overlaps");
     }
     return tess_program_run(plan, stream, from->local.data, to->local.data);
@@ -110,7 +103,7 @@ static tess_status wrap_whole(const tess_dtensor *dtensor, int32_t root, const t
         return TESS_FAIL(TESS_ERR_ARGUMENT, "the whole tensor is %s, but the DTensor is %s",
                          tess_dtype_name(whole->dtype), tess_dtype_name(dtype));
     }
-    if (overlap(whole, &dtensor->local)) {
+    if (tess_tensors_overlap(whole, &dtensor->local)) {
         return TESS_FAIL(TESS_ERR_ARGUMENT, "the whole tensor overlaps the DTensor's storage");
     }
     return tess_dtensor_from_local(dtensor->mesh, &layout, whole, NULL, out);

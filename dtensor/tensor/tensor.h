@@ -35,6 +35,9 @@ tess_status tess_dtensor_check_storage(const tess_dtensor *dtensor, const char *
 /* Checks that `tensor` is well formed, has this shape, and has data unless it is empty. */
 tess_status tess_tensor_check(const tess_tensor *tensor, const tess_shape *shape, const char *what);
 
+/* Whether two well-formed tensors share bytes. */
+bool tess_tensors_overlap(const tess_tensor *a, const tess_tensor *b);
+
 /* Whether the back end's kernels and collectives can use memory of this kind. */
 static inline bool tess_device_reaches(const tess_context *context, tess_memory memory) {
     return memory == TESS_MEMORY_DEVICE || tess_context_device(context) == TESS_DEVICE_CPU;

@@ -48,6 +48,7 @@ tess_status tess_tp_embedding_backward(tess_tp *tp, const tess_dtensor *weight,
     if (!weight_grad.tensor) return TESS_OK;
     tess_embedding_args args;
     tess_rows grad;
+    TESS_TRY(tess_reserved_check(weight_grad.reserved, "the embedding's weight_grad"));
     TESS_TRY(
         check_lookup(tp, weight, ids, weight_grad.tensor, "the embedding's weight_grad", &args));
     TESS_TRY(tess_tp_outer_rows(tp, output_grad, args.tokens, args.width,

@@ -6,6 +6,15 @@ typedef struct result {
     bool wanted, add;
 } result;
 
+typedef struct argument {
+    const tess_tensor *tensor;
+    const char *name;
+    bool written;
+} argument;
+
+/* A backward pass has three operands and three results. */
+#define MAX_ARGUMENTS 6
+
 /* One call's checked arguments. */
 typedef struct layer {
     const tess_tp *tp;
@@ -15,6 +24,8 @@ typedef struct layer {
     int64_t tokens, outputs, inputs; /* the features are this rank's */
     tess_rows weight, bias, input, output_grad;
     result output, input_grad, weight_grad, bias_grad;
+    argument used[MAX_ARGUMENTS];
+    int32_t used_count;
 } layer;
 
 /* The layer's two sides: a column layer's input is outer, and a row layer's output. */
@@ -28,6 +39,7 @@ static tess_status open_layer(layer *l, tess_tp *tp, const tess_tp_linear *args,
     if (!tp || !args) return TESS_FAIL(TESS_ERR_ARGUMENT, "%s is NULL", tp ? "args" : "tp");
     *l = (layer){.tp = tp, .is_column = is_column, .tokens = TESS_ANY_SIZE};
     TESS_TRY(TESS_IMPORT(tess_tp_linear, &l->args, args));
+    TESS_TRY(tess_reserved_check(l->args.reserved, "tess_tp_linear"));
     TESS_TRY(tess_tp_check_weight(tp, l->args.weight, is_column ? 0 : 1));
     if (!is_column && tess_tp_replicates_parts(tp, &l->args.weight->layout)) {
         return TESS_FAIL(TESS_ERR_ARGUMENT, "the sum over ranks would repeat a replicated part");
@@ -39,10 +51,44 @@ static tess_status open_layer(layer *l, tess_tp *tp, const tess_tp_linear *args,
     return TESS_OK;
 }
 
-static tess_status check_param(const layer *l, const tess_dtensor *param, int64_t count,
-                               int64_t width, const char *what, tess_rows *out) {
+/* Notes a checked argument. A product would silently read what it has overwritten, so a result
+ * shares no memory with the others. */
+static tess_status use(layer *l, argument added) {
+    for (const argument *other = l->used; other < l->used + l->used_count; other++) {
+        if ((added.written || other->written) &&
+            tess_tensors_overlap(added.tensor, other->tensor)) {
+            return TESS_FAIL(TESS_ERR_ARGUMENT, "%s overlaps %s", added.name, other->name);
+        }
+    }
+    l->used[l->used_count++] = added;
+    return TESS_OK;
+}
+
+static tess_status check_param(layer *l, const tess_dtensor *param, int64_t count, int64_t width,
+                               const char *what, tess_rows *out) {
     TESS_TRY(tess_dtensor_check_storage(param, what));
-    return tess_tp_rows(l->tp, &param->local, count, width, what, out);
+    TESS_TRY(tess_tp_rows(l->tp, &param->local, count, width, what, out));
+    return use(l, (argument){&param->local, what, false});
+}
+
+/* A plainly sharded bias has the right length for a fused weight, but other features. */
+static tess_status check_bias_cut(const layer *l) {
+    const tess_dtensor *weight = l->args.weight, *bias = l->args.bias;
+    if (!l->is_column || bias->layout.shape.ndim != 1) return TESS_OK;
+    for (int64_t i = 0; i < weight->sharded.piece_count; i++) {
+        const tess_box *rows = &weight->pieces[i].box;
+        for (int64_t j = 0; j < bias->sharded.piece_count; j++) {
+            /* Wherever the two pieces meet in their buffers, they are at the same feature. */
+            const tess_box *entries = &bias->pieces[j].box;
+            const int64_t row = rows->offset / rows->stride[0], entry = entries->offset;
+            const bool meet = row < entry + entries->size[0] && entry < row + rows->size[0];
+            if (!meet || rows->start[0] - row == entries->start[0] - entry) continue;
+            return TESS_FAIL(TESS_ERR_ARGUMENT,
+                             "the bias is not cut like the weight's rows: give it the same "
+                             "placement and parts");
+        }
+    }
+    return TESS_OK;
 }
 
 /* The first activation that is checked sets the token count, so it must have every token. */
@@ -60,13 +106,14 @@ static tess_status check_activation(layer *l, const tess_tensor *tensor, side on
 static tess_status check_operand(layer *l, const tess_tensor *tensor, side on, const char *what,
                                  tess_rows *out) {
     TESS_TRY(check_activation(l, tensor, on, what, out));
-    if (out->dtype == l->dtype) return TESS_OK;
+    if (out->dtype == l->dtype) return use(l, (argument){tensor, what, false});
     return TESS_FAIL(TESS_ERR_ARGUMENT, "%s is %s, but the weight is %s", what,
                      tess_dtype_name(out->dtype), tess_dtype_name(l->dtype));
 }
 
-static tess_status accept_result(const layer *l, tess_tp_result given, const char *what,
-                                 result *out) {
+static tess_status accept_result(layer *l, tess_tp_result given, const char *what, result *out) {
+    TESS_TRY(tess_reserved_check(given.reserved, what));
+    TESS_TRY(use(l, (argument){given.tensor, what, true}));
     out->wanted = true;
     out->add = given.add != 0;
     if (out->rows.dtype == l->dtype || out->rows.dtype == TESS_F32) return TESS_OK;
@@ -80,8 +127,8 @@ static tess_status check_result(layer *l, tess_tp_result given, side on, const c
     return accept_result(l, given, what, out);
 }
 
-static tess_status check_param_grad(const layer *l, tess_tp_result given, int64_t count,
-                                    int64_t width, const char *what, result *out) {
+static tess_status check_param_grad(layer *l, tess_tp_result given, int64_t count, int64_t width,
+                                    const char *what, result *out) {
     if (!given.tensor) return TESS_OK;
     TESS_TRY(tess_tp_rows(l->tp, given.tensor, count, width, what, &out->rows));
     return accept_result(l, given, what, out);
@@ -91,6 +138,7 @@ static tess_status check_forward(layer *l) {
     const tess_tp_linear *args = &l->args;
     TESS_TRY(check_param(l, args->weight, l->outputs, l->inputs, "weight", &l->weight));
     if (args->bias) TESS_TRY(check_param(l, args->bias, 1, l->outputs, "bias", &l->bias));
+    if (args->bias) TESS_TRY(check_bias_cut(l));
     if (l->is_column) TESS_TRY(check_result(l, args->output, OUTPUT_SIDE, "output", &l->output));
     TESS_TRY(check_operand(l, args->input, INPUT_SIDE, "input", &l->input));
     if (l->is_column) return TESS_OK;

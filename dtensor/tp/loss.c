@@ -24,10 +24,28 @@ struct tess_tp_loss {
     tess_softmax_stats *stats; /* on the device: [ranks, BLOCK_TOKENS] */
 };
 
+/* Ranks of one TP group see the same tokens. Counted on each, they would shrink the gradient while
+ * the mean stayed right. */
+static tess_status check_data_group(const tess_tp *tp, const tess_group *data_group) {
+    if (!data_group) return TESS_OK;
+    for (int32_t i = 0; i < tp->size; i++) {
+        const int32_t rank = tp->group->ranks[i];
+        for (int32_t j = 0; i != tp->rank && j < tess_group_size(data_group); j++) {
+            if (data_group->ranks[j] != rank) continue;
+            return TESS_FAIL(TESS_ERR_ARGUMENT,
+                             "data_group includes rank %d, which has the same tokens as this rank "
+                             "since they share axis \"%s\"",
+                             rank, tess_mesh_axis_name(tp->mesh, 0));
+        }
+    }
+    return TESS_OK;
+}
+
 static tess_status prepare(const tess_tp *tp, const tess_dtensor *head, int32_t ignore_index,
                            const tess_tp_loss_opts *opts, tess_tp_loss **out) {
     tess_span columns;
     TESS_TRY(tess_tp_vocabulary(tp, head, &columns));
+    TESS_TRY(check_data_group(tp, opts->data_group));
     if (!isfinite(opts->grad_scale)) {
         return TESS_FAIL(TESS_ERR_ARGUMENT, "grad_scale is %g", opts->grad_scale);
     }

@@ -97,7 +97,7 @@ TESS_API tess_status tess_tp_plan_dtensor(const tess_tp_plan *plan, int64_t inde
 typedef struct tess_tp_result {
     const tess_tensor *tensor; /* a gradient that no rank wants may be NULL */
     int32_t add;               /* add to the tensor instead of overwriting it */
-    int32_t reserved;
+    int32_t reserved;          /* 0 */
 } tess_tp_result;
 
 /* The arguments of output = input * weight^T + bias and of its backward pass. The weight, `input`
@@ -106,7 +106,7 @@ typedef struct tess_tp_result {
 typedef struct tess_tp_linear {
     size_t struct_size;
     const tess_dtensor *weight;
-    const tess_dtensor *bias; /* forward; may be NULL */
+    const tess_dtensor *bias; /* forward; may be NULL. It is cut like the output features. */
     const tess_tensor *input; /* forward, and backward for weight_grad */
     tess_tp_result output;    /* forward */
     const tess_tensor *output_grad;
@@ -115,7 +115,7 @@ typedef struct tess_tp_linear {
      * of a sum. Several layers, or chunks of tokens, can then share one tess_tp_gather and one
      * tess_tp_reduce. */
     int32_t local;
-    int32_t reserved;
+    int32_t reserved; /* 0 */
 } tess_tp_linear;
 #define TESS_TP_LINEAR(...) TESS_SIZED(tess_tp_linear, __VA_ARGS__)
 
@@ -128,7 +128,8 @@ TESS_API tess_status tess_tp_column_backward(tess_tp *tp, const tess_tp_linear *
 /* A layer of style ROW: inner input, outer output. `output.add` makes it a residual connection. */
 TESS_API tess_status tess_tp_row_forward(tess_tp *tp, const tess_tp_linear *args);
 
-/* Its gradients. That of the bias is complete on every rank. */
+/* Its gradients. That of the bias is complete on every rank. The token count comes from
+ * `input_grad` or `input`, so one of them is given. */
 TESS_API tess_status tess_tp_row_backward(tess_tp *tp, const tess_tp_linear *args);
 
 /* Sets *all to every token of an outer activation of `tokens` tokens, as [tokens, features]. That

@@ -341,6 +341,43 @@ static void layers_refuse_what_does_not_fit(void **state) {
     tess_tp_release(&tp);
 }
 
+static void layers_refuse_what_would_be_silently_wrong(void **state) {
+    tess_tp *tp = make_tp(test_mesh(2, 2), false);
+    const tess_part parts[] = {{"gate", 2}, {"up", 2}};
+    const tess_tp_rule fused = {"w", TESS_TP_COLUMN, 2, parts}, plain = {"w", TESS_TP_COLUMN};
+    tess_dtensor *weight = styled(tp, fused, (tess_shape)TESS_SHAPE(4, 2));
+    tess_dtensor *bias = styled(tp, fused, (tess_shape)TESS_SHAPE(4));
+    tess_dtensor *plain_bias = styled(tp, plain, (tess_shape)TESS_SHAPE(4));
+    const tess_tensor x = upload(zeros(3, 2), TESS_F32), y = upload(zeros(3, 2), TESS_F32);
+    const tess_tensor dw = upload(zeros(2, 2), TESS_F32);
+    tess_tp_linear args =
+        TESS_TP_LINEAR(.weight = weight, .bias = bias, .input = &x, .output = {&y},
+                       .output_grad = &y, .input_grad = {&x}, .weight_grad = {&dw});
+    EXPECT_OK(tess_tp_column_forward(tp, &args));
+    EXPECT_ERROR(tess_tp_column_backward(tp, &args), TESS_ERR_ARGUMENT,
+                 "input overlaps input_grad");
+    args.weight_grad.tensor = NULL; /* the input is then not read, and may be overwritten */
+    EXPECT_OK(tess_tp_column_backward(tp, &args));
+    args.output.tensor = &x;
+    EXPECT_ERROR(tess_tp_column_forward(tp, &args), TESS_ERR_ARGUMENT, "input overlaps output");
+    args.output = (tess_tp_result){&y, .reserved = 1};
+    EXPECT_ERROR(tess_tp_column_forward(tp, &args), TESS_ERR_UNSUPPORTED, "output sets `reserved`");
+    args.bias = plain_bias;
+    EXPECT_ERROR(tess_tp_column_forward(tp, &args), TESS_ERR_ARGUMENT, "bias is not cut like");
+
+    tess_dtensor *head = vocabulary_of(tp, 5);
+    tess_tp_loss *loss = NULL;
+    const tess_tp_loss_opts everyone =
+        TESS_TP_LOSS_OPTS(.data_group = tess_context_group(test_context()));
+    EXPECT_ERROR(tess_tp_loss_create(tp, head, TESS_IGNORE_INDEX, &everyone, &loss),
+                 TESS_ERR_ARGUMENT, "data_group includes rank 1");
+    tess_dtensor_release(&head);
+    tess_dtensor_release(&plain_bias);
+    tess_dtensor_release(&bias);
+    tess_dtensor_release(&weight);
+    tess_tp_release(&tp);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         RANK_TEST(an_uneven_vocabulary_is_not_padded),
@@ -355,6 +392,7 @@ int main(void) {
         RANK_TEST(bad_rules_are_named),
         RANK_TEST(bad_set_up_is_named_on_every_rank),
         RANK_TEST(layers_refuse_what_does_not_fit),
+        RANK_TEST(layers_refuse_what_would_be_silently_wrong),
     };
     return RUN_RANK_TESTS(tests);
 }
