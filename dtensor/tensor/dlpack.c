@@ -1,9 +1,25 @@
-/* DTensors to and from DLPack's unversioned struct, which every release since 0.6 has. */
+/* DTensors to and from DLPack's two structs. It builds with any DLPack header since 0.6. */
 #include "dtensor/tensor/tensor.h"
 
 #include <dlpack/dlpack.h>
 #include <stdlib.h>
 #include <tessera/dlpack.h>
+
+#ifndef DLPACK_MAJOR_VERSION
+/* Headers before 1.0 lack the versioned struct, whose layout the specification fixes. */
+typedef struct DLManagedTensorVersioned {
+    struct {
+        uint32_t major, minor;
+    } version;
+    void *manager_ctx;
+    void (*deleter)(struct DLManagedTensorVersioned *self);
+    uint64_t flags;
+    DLTensor dl_tensor;
+} DLManagedTensorVersioned;
+#endif
+
+/* 1.1 brought the codes for fp8. */
+enum { VERSION_MAJOR = 1, VERSION_MINOR = 1, FLAG_READ_ONLY = 1 };
 
 /* Type codes that older headers do not name. */
 enum { CODE_BOOL = 6, CODE_F8_E4M3FN = 10, CODE_F8_E5M2 = 12 };
@@ -37,38 +53,62 @@ static DLDevice device_of(const tess_context *context, tess_memory memory) {
 }
 
 typedef struct exported {
-    DLManagedTensor managed;
+    DLManagedTensor plain;
+    struct DLManagedTensorVersioned versioned; /* the consumer gets one of the two */
     tess_dtensor *dtensor;
-    tess_box extents; /* has the arrays that `managed` points at */
+    tess_box extents; /* has the arrays that both point at */
 } exported;
 
-static void delete_exported(DLManagedTensor *managed) {
-    if (!managed) return;
-    exported *export = managed->manager_ctx;
+static void free_export(exported *export) {
     tess_dtensor_release(&export->dtensor);
     free(export);
+}
+
+static void delete_plain_export(DLManagedTensor *managed) {
+    if (managed) free_export(managed->manager_ctx);
+}
+
+static void delete_versioned_export(struct DLManagedTensorVersioned *managed) {
+    if (managed) free_export(managed->manager_ctx);
+}
+
+static tess_status make_export(tess_dtensor *dtensor, exported **out) {
+    TESS_TRY(tess_dtensor_check_storage(dtensor, "the tensor to export"));
+    const tess_tensor *local = &dtensor->local;
+    TESS_TRY(TESS_NEW(*out, 1));
+    exported *export = *out;
+    export->dtensor = tess_dtensor_retain(dtensor);
+    export->extents = tess_box_whole(&local->shape);
+    const DLTensor view = {.data = local->data,
+                           .device = device_of(tess_mesh_context(dtensor->mesh), local->memory),
+                           .ndim = export->extents.ndim,
+                           .dtype = type_of(local->dtype),
+                           .shape = export->extents.size,
+                           .strides = export->extents.stride};
+    export->plain = (DLManagedTensor){view, export, delete_plain_export};
+    export->versioned = (struct DLManagedTensorVersioned){
+        {VERSION_MAJOR, VERSION_MINOR}, export, delete_versioned_export, 0, view};
+    return TESS_OK;
 }
 
 tess_status tess_dtensor_to_dlpack(tess_dtensor *dtensor, struct DLManagedTensor **out) {
     TESS_REQUIRE(out);
     *out = NULL;
     TESS_REQUIRE(dtensor);
-    TESS_TRY(tess_dtensor_check_storage(dtensor, "the tensor to export"));
-    const tess_tensor *local = &dtensor->local;
     exported *export = NULL;
-    TESS_TRY(TESS_NEW(export, 1));
-    export->dtensor = tess_dtensor_retain(dtensor);
-    export->extents = tess_box_whole(&local->shape);
-    export->managed = (DLManagedTensor){
-        .dl_tensor = {.data = local->data,
-                      .device = device_of(tess_mesh_context(dtensor->mesh), local->memory),
-                      .ndim = export->extents.ndim,
-                      .dtype = type_of(local->dtype),
-                      .shape = export->extents.size,
-                      .strides = export->extents.stride},
-        .manager_ctx = export,
-        .deleter = delete_exported};
-    *out = &export->managed;
+    TESS_TRY(make_export(dtensor, &export));
+    *out = &export->plain;
+    return TESS_OK;
+}
+
+tess_status tess_dtensor_to_dlpack_versioned(tess_dtensor *dtensor,
+                                             struct DLManagedTensorVersioned **out) {
+    TESS_REQUIRE(out);
+    *out = NULL;
+    TESS_REQUIRE(dtensor);
+    exported *export = NULL;
+    TESS_TRY(make_export(dtensor, &export));
+    *out = &export->versioned;
     return TESS_OK;
 }
 
@@ -123,8 +163,23 @@ static tess_status import_extents(const DLTensor *tensor, tess_shape *out) {
     return TESS_OK;
 }
 
-static void delete_imported(void *lender) {
+static tess_status import_tensor(tess_mesh *mesh, const tess_layout *layout, const DLTensor *theirs,
+                                 const tess_dtensor_opts *opts, tess_dtensor **out) {
+    tess_tensor ours = {.data = theirs->data ? (char *)theirs->data + theirs->byte_offset : NULL};
+    TESS_TRY(import_type(theirs->dtype, &ours.dtype));
+    TESS_TRY(import_device(tess_mesh_context(mesh), theirs->device, &ours.memory));
+    TESS_TRY(import_extents(theirs, &ours.shape));
+    TESS_TRY(tess_tensor_check(&ours, &ours.shape, "the DLPack tensor"));
+    return tess_dtensor_from_local(mesh, layout, &ours, opts, out);
+}
+
+static void delete_plain_import(void *lender) {
     DLManagedTensor *managed = lender;
+    if (managed->deleter) managed->deleter(managed);
+}
+
+static void delete_versioned_import(void *lender) {
+    struct DLManagedTensorVersioned *managed = lender;
     if (managed->deleter) managed->deleter(managed);
 }
 
@@ -135,13 +190,29 @@ tess_status tess_dtensor_from_dlpack(tess_mesh *mesh, const tess_layout *layout,
     *out = NULL;
     TESS_REQUIRE(mesh);
     TESS_REQUIRE(local);
-    const DLTensor *theirs = &local->dl_tensor;
-    tess_tensor ours = {.data = theirs->data ? (char *)theirs->data + theirs->byte_offset : NULL};
-    TESS_TRY(import_type(theirs->dtype, &ours.dtype));
-    TESS_TRY(import_device(tess_mesh_context(mesh), theirs->device, &ours.memory));
-    TESS_TRY(import_extents(theirs, &ours.shape));
-    TESS_TRY(tess_dtensor_from_local(mesh, layout, &ours, opts, out));
+    TESS_TRY(import_tensor(mesh, layout, &local->dl_tensor, opts, out));
     (*out)->lender = local;
-    (*out)->free_lender = delete_imported;
+    (*out)->free_lender = delete_plain_import;
+    return TESS_OK;
+}
+
+tess_status tess_dtensor_from_dlpack_versioned(tess_mesh *mesh, const tess_layout *layout,
+                                               struct DLManagedTensorVersioned *local,
+                                               const tess_dtensor_opts *opts, tess_dtensor **out) {
+    TESS_REQUIRE(out);
+    *out = NULL;
+    TESS_REQUIRE(mesh);
+    TESS_REQUIRE(local);
+    if (local->version.major != VERSION_MAJOR) {
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED, "the tensor is of DLPack %u.%u, not of version %d",
+                         local->version.major, local->version.minor, VERSION_MAJOR);
+    }
+    if (local->flags & FLAG_READ_ONLY) {
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED,
+                         "the DLPack tensor is read-only, and a DTensor can be written to");
+    }
+    TESS_TRY(import_tensor(mesh, layout, &local->dl_tensor, opts, out));
+    (*out)->lender = local;
+    (*out)->free_lender = delete_versioned_import;
     return TESS_OK;
 }

@@ -15,3 +15,10 @@ target_link_options(test_dtensor_allocation PRIVATE
 tess_add_suite(dtensor_large SOURCES large.c ${support} RANKS 2 LABELS slow)
 tess_add_suite(tp SOURCES tp.c ${support} RANKS 4 STANDIN_RANKS 4)
 tess_add_suite(tp_layers SOURCES layers.c ${support} RANKS 1 2 3 4 DELAYED_RANKS 2 STANDIN_RANKS 3)
+
+# Python cannot load a library that was built with sanitizers.
+if(NOT TESSERA_SANITIZE)
+  tess_add_test(dtensor_dlpack LABELS python
+                COMMAND sh -c [[test -n "$TESSERA_PYTHON" || exit 77 && "$TESSERA_PYTHON" "$@"]] sh
+                        ${CMAKE_CURRENT_SOURCE_DIR}/dlpack.py $<TARGET_FILE:tessera>)
+endif()

@@ -172,6 +172,25 @@ static void dlpack_shares_storage_both_ways(void **state) {
     }
 }
 
+static void versioned_dlpack_keeps_the_storage_alive(void **state) {
+    const tess_layout layout = {TESS_SHAPE(2, 7), {TESS_SHARD(1)}};
+    tess_mesh *mesh = test_mesh(4, 1);
+    tess_dtensor *owner = counting_dtensor(mesh, &layout, TESS_F32), *borrower = NULL;
+    struct DLManagedTensorVersioned *managed = NULL;
+    ALL_OK(tess_dtensor_to_dlpack_versioned(owner, &managed));
+    tess_dtensor_release(&owner);
+    uint32_t *major_version = (uint32_t *)managed;
+    ++*major_version;
+    EXPECT_ERROR(tess_dtensor_from_dlpack_versioned(mesh, &layout, managed, NULL, &borrower),
+                 TESS_ERR_UNSUPPORTED, "DLPack 2.1");
+    --*major_version;
+    ALL_OK(tess_dtensor_from_dlpack_versioned(mesh, &layout, managed, NULL, &borrower));
+    expect_counting(borrower);
+    const int64_t held = current_stats().device_bytes;
+    tess_dtensor_release(&borrower);
+    EXPECT(current_stats().device_bytes < held);
+}
+
 static void count_deletion(DLManagedTensor *managed) {
     ++*(int *)managed->manager_ctx;
 }
@@ -196,6 +215,10 @@ static void dlpack_refuses_what_it_cannot_wrap(void **state) {
         EXPECT_ERROR(tess_dtensor_from_dlpack(mesh, &layout, &managed, NULL, &dtensor),
                      TESS_ERR_UNSUPPORTED, causes[i]);
     }
+    managed.dl_tensor = good;
+    managed.dl_tensor.data = NULL;
+    EXPECT_ERROR(tess_dtensor_from_dlpack(mesh, &layout, &managed, NULL, &dtensor),
+                 TESS_ERR_ARGUMENT, "has no data");
     managed.dl_tensor = good;
     ALL_OK(tess_dtensor_from_dlpack(mesh, &layout, &managed, NULL, &dtensor));
     expect_counting(dtensor);
@@ -308,6 +331,7 @@ int main(void) {
         RANK_TEST(offsets_pass_32_bits_without_storage),
         RANK_TEST(wrappers_use_the_callers_memory),
         RANK_TEST(dlpack_shares_storage_both_ways),
+        RANK_TEST(versioned_dlpack_keeps_the_storage_alive),
         RANK_TEST(dlpack_refuses_what_it_cannot_wrap),
         RANK_TEST(the_picture_shows_who_holds_what),
         RANK_TEST(pictures_show_gaps_and_abridge),
