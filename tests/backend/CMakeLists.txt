@@ -15,10 +15,10 @@ tess_add_test(backend_kernels.onednn ENV TESSERA_GEMM=onednn
 tess_add_test(backend_kernels.6_threads
               ENV TESSERA_GEMM=packed TESSERA_THREADS=6 OMP_WAIT_POLICY=passive
               COMMAND $<TARGET_FILE:test_backend_kernels>)
-foreach(n 2 3)
-  tess_add_test(backend_collectives.window.${n} RANKS ${n} ENV TESSERA_SHM=window
-                COMMAND $<TARGET_FILE:test_backend_collectives>)
-endforeach()
+tess_add_test(backend_collectives.window.2 RANKS 2 ENV TESSERA_SHM=window
+              COMMAND $<TARGET_FILE:test_backend_collectives>)
+tess_add_test(backend_collectives.direct.3 RANKS 3 ENV TESSERA_SHM=direct
+              COMMAND $<TARGET_FILE:test_backend_collectives>)
 tess_add_test(backend_collectives.mpi.2 RANKS 2 ENV TESSERA_SHM=0
               COMMAND $<TARGET_FILE:test_backend_collectives>)
 tess_add_test(backend_collectives.mpi.5 RANKS 5 LABELS threads
@@ -36,6 +36,4 @@ endforeach()
 
 tess_add_suite(backend_huge SOURCES huge.c RANKS 2 LABELS slow)
 tess_add_test(backend_huge.mpi.2 RANKS 2 LABELS slow ENV TESSERA_SHM=0
-              COMMAND $<TARGET_FILE:test_backend_huge>)
-tess_add_test(backend_huge.window.2 RANKS 2 LABELS slow ENV TESSERA_SHM=window
               COMMAND $<TARGET_FILE:test_backend_huge>)

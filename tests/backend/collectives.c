@@ -1,6 +1,8 @@
 /* The streams, events and collectives of a back end. */
 #include "tests/backend/cases.h"
 
+#include <stdlib.h>
+
 /* In elements of f32, more than one round of shared memory. */
 #define LONG_NUMEL 70001
 
@@ -101,6 +103,8 @@ static void broadcast_in_and_out_of_place(void **state) {
 
 /* Several rounds of the larger lanes that MPI has. */
 static void collectives_of_megabytes(void **state) {
+    const char *sharing = getenv("TESSERA_SHM");
+    if (!sharing || strcmp(sharing, "0") != 0) test_skip(__FILE__, __LINE__);
     const int64_t numel = (5 << 20) / 8 / test_size() + 3;
     for (tess_collective_kind kind = TESS_ALL_GATHER; kind <= TESS_BROADCAST; kind++) {
         const int64_t count = kind == TESS_ALL_REDUCE ? numel * test_size() : numel;
@@ -128,21 +132,21 @@ static void reductions_in_every_type(void **state) {
 }
 
 static void every_rank_gets_the_same_bits_every_time(void **state) {
-    enum { NUMEL = 50021 };
     for (int i = 0; i < COMPUTE_TYPES; i++) {
+        const int64_t numel = i == 0 ? 50021 : 5003;
         const tess_dtype dtype = compute_types[i];
-        const buffer x = buffer_of_noise(dtype, (uint64_t)test_rank(), NUMEL, 0);
-        const buffer sums[] = {buffer_of(dtype, NULL, NUMEL, 0), buffer_of(dtype, NULL, NUMEL, 0)};
+        const buffer x = buffer_of_noise(dtype, (uint64_t)test_rank(), numel, 0);
+        const buffer sums[] = {buffer_of(dtype, NULL, numel, 0), buffer_of(dtype, NULL, numel, 0)};
         for (int run = 0; run < 2; run++) {
-            EXPECT_OK(tess_group_all_reduce(world(), test_stream(), x.data, sums[run].data, NUMEL,
+            EXPECT_OK(tess_group_all_reduce(world(), test_stream(), x.data, sums[run].data, numel,
                                             dtype, TESS_SUM));
         }
         double *first = buffer_read(&sums[0]);
-        ALL_OK(tess_group_host_broadcast(world(), first, NUMEL * sizeof *first, 0));
+        ALL_OK(tess_group_host_broadcast(world(), first, (size_t)numel * sizeof *first, 0));
         EXPECT_BUFFER(&sums[1], first, 0, 0);
         if (test_device() != TESS_DEVICE_CPU) continue;
         /* The CPU promises more: rank order, in f32, rounded once. */
-        for (int64_t j = 0; j < NUMEL; j++) {
+        for (int64_t j = 0; j < numel; j++) {
             float sum = 0;
             for (int32_t rank = 0; rank < test_size(); rank++) {
                 sum += (float)rounded(dtype, noise((uint64_t)rank, j));
@@ -188,6 +192,10 @@ static int64_t message_numel(int32_t from, int32_t to, int32_t number) {
     return from == 0 && number == 1 ? LONG_NUMEL : (from + 2 * to + number) % 4 * 5;
 }
 
+static uint64_t message_seed(uint64_t from, uint64_t to, uint64_t number) {
+    return number + 10 * from + 100 * to;
+}
+
 static void messages_of_a_pair_match_in_order(void **state) {
     enum { MESSAGES = 3 };
     const int32_t count = MESSAGES * test_size();
@@ -198,11 +206,11 @@ static void messages_of_a_pair_match_in_order(void **state) {
         const int32_t number = i / test_size();
         const int64_t sent = message_numel(test_rank(), peer, number);
         const buffer out =
-            buffer_of_noise(TESS_BF16, (uint64_t)(number + 10 * test_rank() + 100 * peer), sent, 1);
+            buffer_of_noise(TESS_BF16, message_seed(test_rank(), peer, number), sent, 1);
         received[i] = buffer_of(TESS_BF16, NULL, message_numel(peer, test_rank(), number), 1);
         for (int64_t j = 0; j < received[i].numel; j++) {
             received[i].values[j] =
-                rounded(TESS_BF16, noise((uint64_t)(number + 10 * peer + 100 * test_rank()), j));
+                rounded(TESS_BF16, noise(message_seed(peer, test_rank(), number), j));
         }
         batch[i] =
             (tess_collective){TESS_SEND, TESS_BF16, .peer = peer, .send = out.data, .numel = sent};

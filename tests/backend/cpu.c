@@ -100,6 +100,7 @@ static void abandon(tess_context **context) {
 }
 
 static void the_window_carries_everything_if_one_rank_cannot_read_its_peers(void **state) {
+    setenv("TESSERA_SHM", "direct", 1);
     faked.no_reading_peers = test_rank() == 2;
     tess_context *context = new_context((tess_context_opts){0});
     faked.peer_reads = faked.mpi_sends = 0;
@@ -109,6 +110,7 @@ static void the_window_carries_everything_if_one_rank_cannot_read_its_peers(void
 }
 
 static void a_read_that_fails_later_is_an_error(void **state) {
+    setenv("TESSERA_SHM", "direct", 1);
     tess_context *context = new_context((tess_context_opts){0});
     faked.peer_reads = 0;
     EXPECT_OK(gather(context, 1 << 20));
@@ -160,6 +162,7 @@ static void a_rank_that_leaves_ends_the_wait_at_once(void **state) {
 }
 
 static void collectives_of_different_sizes_are_an_error(void **state) {
+    setenv("TESSERA_SHM", "direct", 1);
     for (int64_t numel = 4; numel < 1000000; numel *= 20000) {
         tess_context *context = new_context((tess_context_opts){0});
         EXPECT_ERROR(gather(context, numel + (test_rank() == 1)), TESS_ERR_MISMATCH,

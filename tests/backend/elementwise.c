@@ -221,7 +221,8 @@ void normal_values_follow_box_muller(void **state) {
         const tess_philox_words block = tess_philox(42, 1, (uint64_t)i / 4);
         const uint32_t first = i % 4 ? block.z : block.x;
         const uint32_t second = i % 4 ? block.w : block.y;
-        const double radius = sqrt(-2 * log((float)(((first >> 1) + 0.5) * 0x1p-31)));
+        const double u = rounded(TESS_F32, ((first >> 1) + 0.5) * 0x1p-31);
+        const double radius = sqrt(-2 * log(u));
         const double near_zero = ((second >> 8) * 0x1p-24 - 0.5) * M_PI_2;
         const double angle =
             (second & 1 ? M_PI_2 - near_zero : near_zero) + (second & 2 ? M_PI : 0);

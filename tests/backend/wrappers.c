@@ -7,6 +7,17 @@
 #include <sys/uio.h>
 #include <time.h>
 
+/* Open MPI leaks a little for each communicator of one rank. */
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#define IGNORING_LEAKS(statement)                                                                  \
+    __lsan_disable();                                                                              \
+    statement;                                                                                     \
+    __lsan_enable()
+#else
+#define IGNORING_LEAKS(statement) statement
+#endif
+
 surroundings faked;
 
 static bool allocation_fails(void) {
@@ -51,8 +62,9 @@ WRAP(int, pthread_create,
 }
 
 WRAP(int, MPI_Comm_split_type, (MPI_Comm comm, int type, int key, MPI_Info info, MPI_Comm *out)) {
-    if (faked.two_hosts) return MPI_Comm_split(comm, test_rank() % 2, key, out);
-    return __real_MPI_Comm_split_type(comm, type, key, info, out);
+    if (!faked.two_hosts) return __real_MPI_Comm_split_type(comm, type, key, info, out);
+    IGNORING_LEAKS(const int code = MPI_Comm_split(comm, test_rank() % 2, key, out));
+    return code;
 }
 
 WRAP(int, MPI_Query_thread, (int *level)) {

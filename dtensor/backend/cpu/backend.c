@@ -88,13 +88,17 @@ static tess_status choose_mode(const tess_context *context, tess_stream_mode *mo
                      "with; use MPI_Init_thread, or the auto or inline stream mode");
 }
 
-static tess_status choose_sharing(tess_sharing *sharing) {
+static tess_status choose_sharing(const tess_context *context, tess_sharing *sharing) {
+    static const char *const names[] = {"0", "window", "direct"};
     const char *setting = getenv("TESSERA_SHM");
-    *sharing = TESS_SHARING_DIRECT;
-    if (!setting || !*setting || strcmp(setting, "1") == 0) return TESS_OK;
-    *sharing = strcmp(setting, "window") == 0 ? TESS_SHARING_WINDOW : TESS_SHARING_NONE;
-    if (*sharing == TESS_SHARING_WINDOW || strcmp(setting, "0") == 0) return TESS_OK;
-    return TESS_FAIL(TESS_ERR_ARGUMENT, "TESSERA_SHM is '%s', not 0, 1 or window", setting);
+    if (!setting || !*setting || strcmp(setting, "1") == 0) {
+        *sharing = context->oversubscribed ? TESS_SHARING_WINDOW : TESS_SHARING_DIRECT;
+        return TESS_OK;
+    }
+    for (*sharing = TESS_SHARING_NONE; *sharing <= TESS_SHARING_DIRECT; ++*sharing) {
+        if (strcmp(setting, names[*sharing]) == 0) return TESS_OK;
+    }
+    return TESS_FAIL(TESS_ERR_ARGUMENT, "TESSERA_SHM is '%s', not 0, 1, window or direct", setting);
 }
 
 static tess_status cpu_open(tess_context *context) {
@@ -104,7 +108,7 @@ static tess_status cpu_open(tess_context *context) {
     tess_stream_mode mode;
     TESS_TRY(choose_mode(context, &mode));
     tess_sharing sharing;
-    TESS_TRY(choose_sharing(&sharing));
+    TESS_TRY(choose_sharing(context, &sharing));
     tess_gemm_paths gemm_paths;
     TESS_TRY(tess_gemm_choose_paths(&gemm_paths));
     tess_cpu *cpu;

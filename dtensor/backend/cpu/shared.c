@@ -46,7 +46,6 @@ typedef struct window {
     notice *notices; /* the mapping's start; the outboxes follow */
     size_t bytes, outbox_bytes;
     uint32_t rounds;
-    void *read_lanes;
 } window;
 
 /* How the others find the first member's memfd and know that it is the right file. */
@@ -163,7 +162,6 @@ static tess_status exchange(tess_transport *transport, int32_t route, size_t byt
 }
 
 static bool read_memory(pid_t pid, char *dst, const char *src, size_t bytes) {
-    /* One call moves less than 2 GiB. */
     while (bytes > 0) {
         const struct iovec local = {dst, bytes};
         const struct iovec remote = {(void *)src, bytes};
@@ -187,7 +185,6 @@ static tess_status read_peer(const tess_transport *transport, int32_t peer, void
 static void free_window(window *w) {
     if (!w) return;
     if (w->notices) munmap(w->notices, w->bytes);
-    tess_cpu_pages_free(w->read_lanes, w->outbox_bytes);
     free(w);
 }
 
@@ -274,7 +271,7 @@ static tess_status new_window(size_t members, size_t outbox_bytes, window **out)
     TESS_TRY(TESS_NEW(*out, 1));
     (*out)->outbox_bytes = outbox_bytes;
     (*out)->bytes = members * (sizeof(notice) + (members > 2 ? 2 : 1) * outbox_bytes);
-    return tess_cpu_pages_alloc(outbox_bytes, &(*out)->read_lanes);
+    return TESS_OK;
 }
 
 tess_status tess_shared_transport_create(tess_transport *transport) {
@@ -294,7 +291,6 @@ tess_status tess_shared_transport_create(tess_transport *transport) {
     transport->all_lane_bytes = OUTBOX_BYTES;
     transport->each_lane_bytes = lane_bytes;
     transport->read = may_read ? read_peer : NULL;
-    transport->read_lanes = w->read_lanes;
     return TESS_OK;
 cleanup:
     free_window(w);

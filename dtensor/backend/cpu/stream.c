@@ -149,8 +149,7 @@ static void event_destroy(tess_event *event) {
     event->impl = NULL;
 }
 
-static tess_status run_stamp(const void *data) {
-    const stamp_args *args = data;
+static void stamp(const stamp_args *args) {
     cpu_event *own = args->event;
     pthread_mutex_lock(&own->lock);
     /* An older record on a slower stream may get here after a newer one. */
@@ -159,20 +158,28 @@ static tess_status run_stamp(const void *data) {
         own->seconds = tess_clock_seconds();
     }
     pthread_mutex_unlock(&own->lock);
-    drop_reference(own);
+}
+
+static tess_status run_stamp(const void *data) {
+    const stamp_args *args = data;
+    stamp(args);
+    drop_reference(args->event);
     return TESS_OK;
 }
 
 static tess_status event_record(tess_event *event, tess_stream *stream) {
     cpu_event *own = event->impl;
-    if (event->timed) {
-        const stamp_args args = {own, ++own->records};
+    const stamp_args args = {own, ++own->records};
+    if (event->timed && queue_of(stream)) {
+        /* So small a task fits every ring, and a marker always runs. */
+        const tess_task task = {.kind = TESS_TASK_MARKER,
+                                .function = run_stamp,
+                                .args = &args,
+                                .args_bytes = sizeof args};
         atomic_fetch_add(&own->references, 1);
-        const tess_status status = submit(stream, TESS_TASK_MARKER, run_stamp, &args, sizeof args);
-        if (status != TESS_OK) {
-            atomic_fetch_sub(&own->references, 1);
-            return status;
-        }
+        TESS_TRY(tess_queue_push(queue_of(stream), &task));
+    } else if (event->timed) {
+        stamp(&args);
     }
     own->point = tess_cpu_stream_end(stream);
     return TESS_OK;

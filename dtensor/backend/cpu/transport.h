@@ -48,11 +48,9 @@ struct tess_transport {
     MPI_Request *requests;
     tess_message_cursor *cursors;
 
-    /* Copies from a member's own memory; NULL if some member may not. With it come private lanes of
-     * each_lane_bytes for all the other members. */
+    /* Copies from a member's own memory; NULL if the group does not read directly. */
     tess_status (*read)(const tess_transport *transport, int32_t peer, void *dst, const void *src,
                         size_t bytes, const char *what);
-    char *read_lanes;
 };
 
 /* Sets up shared memory, or leaves `ops` NULL on every member if some member cannot have it.
