@@ -1,4 +1,4 @@
-"""Consolidate a sharded checkpoint into one file with `tessera convert` and with PyTorch, turn about.
+"""Consolidate a sharded checkpoint into one file with Tessera and with PyTorch, turn about.
 
     python consolidate.py --build ../../build [--model bench] [--folder DIR]
 

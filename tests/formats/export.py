@@ -2,8 +2,8 @@
 
     python export.py TESSERA TESSERA_LLAMA MPIEXEC
 
-Training on 2x2 saves after step 3 and goes on. The export of that checkpoint must have no missing or
-unexpected key, and give the loss of step 4 on that step's batch.
+Training on 2x2 saves after step 3 and goes on. The export of that checkpoint must have no missing
+or unexpected key, and give the loss of step 4 on that step's batch.
 """
 
 import json
