@@ -53,7 +53,7 @@ typedef struct tess_arena {
 } tess_arena;
 
 tess_status tess_arena_create(tess_context *context, tess_arena **out);
-void tess_arena_release(tess_arena **arena);
+void tess_arena_release(tess_arena **handle);
 
 /* Grows the pools to arena->size. No unit may hold one of their slots. */
 tess_status tess_arena_allocate(tess_arena *arena);

@@ -86,9 +86,9 @@ static tess_status open_bracket(const tess_unit *unit, tess_bracket bracket) {
     if (arena->lingering &&
         !(bracket == TESS_BRACKET_BACKWARD && encloses(unit->block, arena->lingering)))
         TESS_TRY(stop_lingering(arena));
-    if (arena->lingering == unit->block) arena->lingering = NULL;
 
     begin_bracket(unit, bracket);
+    if (arena->lingering == unit->block) arena->lingering = NULL;
     count_users(unit->block, bracket, 1);
     const tess_status status = gather_block(unit->root, unit->block, bracket);
     if (status != TESS_OK) {
@@ -153,6 +153,7 @@ tess_status tess_unit_pre_backward(tess_unit *unit) {
         return tess_unit_refuse(unit, __func__, "it has run no forward since the last step");
     if (!unit->root->in_backward) tess_prefetch_rewind(unit->root);
     unit->root->in_backward = true;
+    unit->root->stepped_by = NULL;
     return open_bracket(unit, TESS_BRACKET_BACKWARD);
 }
 

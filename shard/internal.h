@@ -152,6 +152,7 @@ struct tess_fsdp {
     tess_unit *first_hybrid;
 
     bool prepared, summoned, in_backward, defer_join;
+    const tess_optim *stepped_by; /* it has used up the latest gradients */
     int32_t open_brackets;
     tess_order orders[TESS_BRACKET_RECOMPUTE]; /* by bracket */
     uint64_t prefetch_turn;

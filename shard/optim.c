@@ -292,6 +292,7 @@ void tess_optim_release(tess_optim **handle) {
     }
     for (int32_t i = 0; i < optim->root_count; i++) {
         free(optim->entry_of[i]);
+        if (optim->roots[i]->stepped_by == optim) optim->roots[i]->stepped_by = NULL;
         tess_fsdp_release(&optim->roots[i]);
     }
     free((void *)optim->roots);

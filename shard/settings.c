@@ -35,8 +35,10 @@ tess_status tess_fsdp_set_grad_divisor(tess_fsdp *fsdp, tess_unit *unit, double 
     if (!isfinite(divisor) || divisor < 0)
         return TESS_FAIL(TESS_ERR_ARGUMENT, "%s: the divisor is %g", __func__, divisor);
     for (tess_unit *const *each = units.begin; each < units.end; each++)
-        if (tess_grads_held_back(*each) && (*each)->grads.divisor != divisor)
-            return tess_unit_refuse(*each, __func__, "its gradients are not reduced yet");
+        if (tess_grads_held_back(*each) && (*each)->grads.valid &&
+            (*each)->grads.divisor != divisor)
+            return tess_unit_refuse(*each, __func__,
+                                    "it is adding unreduced gradients to reduced ones");
     for (tess_unit *const *each = units.begin; each < units.end; each++)
         (*each)->grads.divisor = divisor;
     return TESS_OK;

@@ -5,9 +5,14 @@
 
 #include <math.h>
 
-static tess_status check_root(const tess_fsdp *fsdp) {
+static tess_status check_root(const tess_optim *optim, const tess_fsdp *fsdp) {
     static const char call[] = "tess_optim_step";
     TESS_TRY(tess_fsdp_check_idle(fsdp, call));
+    if (fsdp->stepped_by && fsdp->stepped_by != optim)
+        return TESS_FAIL(TESS_ERR_STATE,
+                         "%s: another optimizer has used up the gradients; use one optimizer with "
+                         "several groups",
+                         call);
     if (fsdp->in_backward)
         return TESS_FAIL(TESS_ERR_STATE, "%s: call tess_fsdp_end_backward first", call);
     for (int32_t i = 0; i < fsdp->units.count; i++)
@@ -133,7 +138,7 @@ static tess_status clip_and_update(const tess_optim *optim) {
 
 tess_status tess_optim_step(tess_optim *optim) {
     TESS_REQUIRE(optim);
-    for (int32_t i = 0; i < optim->root_count; i++) TESS_TRY(check_root(optim->roots[i]));
+    for (int32_t i = 0; i < optim->root_count; i++) TESS_TRY(check_root(optim, optim->roots[i]));
     for (int32_t i = 0; i < optim->root_count; i++) TESS_TRY(tess_fsdp_reshard(optim->roots[i]));
 
     tess_stream_range_begin(optim->context->compute, "optimizer", NULL);
@@ -145,6 +150,7 @@ tess_status tess_optim_step(tess_optim *optim) {
     for (int32_t i = 0; i < optim->root_count; i++) {
         const tess_units *units = &optim->roots[i]->units;
         TESS_TRY(tess_fsdp_zero_grad(optim->roots[i]));
+        optim->roots[i]->stepped_by = optim;
         for (int32_t j = 0; j < units->count; j++) units->items[j]->own_block.forwarded = false;
     }
     return TESS_OK;

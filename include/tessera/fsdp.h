@@ -165,8 +165,8 @@ TESS_API tess_param *tess_unit_param(const tess_unit *unit, int32_t index);
 /* The parameter's name in the unit that owns it. */
 TESS_API const char *tess_param_name(const tess_param *param);
 
-/* This rank's f32 master shard, or its copy of a buffer or an ignored parameter. To change it after
- * the first step, call tess_fsdp_reshard first and write on the context's stream. */
+/* This rank's f32 master shard, or its copy of a buffer or an ignored parameter. To change it once
+ * a bracket has run, call tess_fsdp_reshard first and write on the context's stream. */
 TESS_API const tess_sharded_tensor *tess_param_shard(const tess_param *param);
 
 /* Gathers the unit, unless it was prefetched or kept, and prefetches the units that followed it in
@@ -261,7 +261,8 @@ typedef enum tess_grad_sync {
 TESS_API tess_status tess_fsdp_set_grad_sync(tess_fsdp *fsdp, tess_unit *unit, tess_grad_sync sync);
 
 /* What summed gradients are divided by: 1 leaves the sum, and 0 restores the default, the number
- * of data-parallel ranks. Fails while gradients are held back. */
+ * of data-parallel ranks. It applies to gradients that are not completely reduced yet, and fails
+ * while those are being added to ones that are. */
 TESS_API tess_status tess_fsdp_set_grad_divisor(tess_fsdp *fsdp, tess_unit *unit, double divisor);
 
 /* Changes the option of that name; 0 restores the default. Collective over the units' meshes. */

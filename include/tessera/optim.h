@@ -84,8 +84,9 @@ TESS_API void tess_optim_release(tess_optim **optim);
 /* Sets the learning rate of group number `group`, or of TESS_ALL_GROUPS, for later steps. */
 TESS_API tess_status tess_optim_set_lr(tess_optim *optim, int32_t group, double lr);
 
-/* Reshards the roots, clips, updates the shards and drops the gradients. If the norm is not finite,
- * no rank changes any weight or state. Only enqueues. Collective over the norm group. */
+/* Reshards the roots, clips, updates the shards and drops all the roots' gradients. If the norm is
+ * not finite, no rank changes any weight or state. Only enqueues. Collective over the norm group.
+ */
 TESS_API tess_status tess_optim_step(tess_optim *optim);
 
 /* Waits for the latest step's gradient norm, before clipping, and tells whether that step was

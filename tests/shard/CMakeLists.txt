@@ -9,7 +9,7 @@ tess_add_suite(fsdp_training SOURCES training.c LIBRARIES tess_shard_tests RANKS
                DELAYED_RANKS 2 STANDIN_RANKS 4)
 tess_add_suite(fsdp_cases SOURCES cases.c LIBRARIES tess_shard_tests RANKS 1 3 4 DELAYED_RANKS 2
                STANDIN_RANKS 2)
-tess_add_suite(fsdp_over_tp SOURCES over_tp.c LIBRARIES tess_shard_tests RANKS 2 6 DELAYED_RANKS 4
+tess_add_suite(fsdp_over_tp SOURCES over_tp.c LIBRARIES tess_shard_tests RANKS 6 8 DELAYED_RANKS 4
                STANDIN_RANKS 2)
 tess_add_suite(fsdp_calls SOURCES calls.c LIBRARIES tess_shard_tests RANKS 1 3 DELAYED_RANKS 4
                STANDIN_RANKS 2)

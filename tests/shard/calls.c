@@ -46,7 +46,7 @@ static void calls_out_of_order_name_the_unit_and_its_state(void **state) {
     EXPECT_ERROR(tess_optim_step(optim), wrong, "tess_fsdp_end_backward");
     EXPECT_OK(tess_fsdp_end_backward(fsdp));
     EXPECT_ERROR(tess_optim_step(optim), wrong, "held back");
-    EXPECT_ERROR(tess_fsdp_set_grad_divisor(fsdp, NULL, 3), wrong, "not reduced yet");
+
     EXPECT_OK(tess_fsdp_set_grad_sync(fsdp, unit, TESS_SYNC_ALL));
     EXPECT_OK(tess_fsdp_end_backward(fsdp));
 
@@ -54,6 +54,9 @@ static void calls_out_of_order_name_the_unit_and_its_state(void **state) {
     EXPECT_NEAR(step_norm(optim), sqrt(2), 1e-6);
     expect_weights(w, VALUES(0.5, 2.5), 1e-6);
     EXPECT_ERROR(tess_unit_pre_backward(unit), wrong, "no forward since the last step");
+    tess_optim *second = make_adamw(fsdp, 0.5, 0, 0);
+    EXPECT_ERROR(tess_optim_step(second), wrong, "another optimizer");
+    tess_optim_release(&second);
     tess_fsdp_release(&fsdp);
     tess_optim_release(&optim);
 }

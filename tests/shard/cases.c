@@ -134,6 +134,29 @@ static void held_back_gradients_are_reduced_though_their_unit_sits_out(void **st
     tess_mesh_release(&mesh);
 }
 
+static void the_divisor_can_be_chosen_until_the_reduction(void **state) {
+    tess_mesh *mesh = hybrid_mesh(test_context(), 2 - test_size() % 2);
+    const tess_param_spec param = plain_param("w", SHAPE(1), NULL);
+    tess_fsdp *fsdp = one_unit_root(
+        mesh, &(tess_fsdp_opts)TESS_FSDP_OPTS(.replicate_axis = "replicate"), &param, 1);
+    EXPECT_OK(tess_fsdp_set_grad_sync(fsdp, NULL, TESS_SYNC_NONE));
+    RUN_PASS(fsdp, VALUES(4));
+    EXPECT_OK(tess_fsdp_set_grad_divisor(fsdp, NULL, 4 * test_size()));
+    EXPECT_OK(tess_fsdp_set_grad_sync(fsdp, NULL, TESS_SYNC_ALL));
+    RUN_PASS(fsdp, VALUES(8));
+
+    /* What has been reduced keeps its divisor. */
+    EXPECT_OK(tess_fsdp_set_grad_divisor(fsdp, NULL, 0));
+    EXPECT_OK(tess_fsdp_set_grad_sync(fsdp, NULL, TESS_SYNC_NONE));
+    RUN_PASS(fsdp, VALUES(1));
+    EXPECT_ERROR(tess_fsdp_set_grad_divisor(fsdp, NULL, 5), TESS_ERR_STATE, "unit 'unit'");
+    EXPECT_OK(tess_fsdp_set_grad_sync(fsdp, NULL, TESS_SYNC_ALL));
+    EXPECT_OK(tess_fsdp_end_backward(fsdp));
+    expect_grad(param_named(fsdp, "w"), VALUES(4));
+    tess_fsdp_release(&fsdp);
+    tess_mesh_release(&mesh);
+}
+
 static void f16_gradients_near_its_limit_do_not_overflow_in_their_sum(void **state) {
     NEED_RANKS(2);
     const tess_param_spec param = plain_param("w", SHAPE(2), NULL);
@@ -152,6 +175,7 @@ int main(void) {
         RANK_TEST(unequal_token_counts_give_the_mean_over_all_tokens),
         RANK_TEST(a_shard_group_of_one_still_reduces_over_its_replicas),
         RANK_TEST(held_back_gradients_are_reduced_though_their_unit_sits_out),
+        RANK_TEST(the_divisor_can_be_chosen_until_the_reduction),
         RANK_TEST(f16_gradients_near_its_limit_do_not_overflow_in_their_sum),
     };
     return RUN_RANK_TESTS(tests);

@@ -227,6 +227,37 @@ static void sequence_parallel_norm_weights_stay_bit_equal(void **state) {
     }
 }
 
+static void hybrid_sharding_with_tp_is_a_three_dimensional_mesh(void **state) {
+    if (test_size() % 4 != 0) skip();
+    const tess_axis axes[] = {{"replicate", 2}, {"dp", TESS_INFER}, {"tp", 2}};
+    const tess_part parts[] = {{"q", 2, 1, 1, false}, {"k", 1, 1, 1, true}};
+    const tess_layout layout = {
+        TESS_SHAPE(3), {TESS_REPLICATE, TESS_REPLICATE, TESS_SHARD_PARTS}, parts, 2};
+    /* Rank r gives r. The even ranks' mean is this, and the odd ranks' one more. */
+    const double mean = test_size() / 2.0 - 1, sums[] = {2 * mean, 2 * mean + 2, 4 * mean + 2};
+    tess_mesh *mesh = NULL;
+    ALL_OK(tess_mesh_create(test_context(), axes, 3, NULL, &mesh));
+    tess_dtensor *fused = make_dtensor(mesh, &layout, NULL, true);
+    const tess_param_spec param = TESS_PARAM_SPEC(.name = "w", .param = fused);
+    for (int choice = 0; choice < 5 * 3; choice++) {
+        const tess_fsdp_opts opts =
+            TESS_FSDP_OPTS(.strategy = 1 + choice % 5, .storage = 1 + choice % 2,
+                           .replicate_axis = "replicate", .extension = tess_extension_dtensor());
+        tess_fsdp *fsdp = one_unit_root(mesh, &opts, &param, 1);
+        tess_optim *optim = make_adamw(fsdp, 0, 0, 0);
+        for (int last = 0; last < 2; last++) {
+            EXPECT_OK(tess_fsdp_set_grad_sync(fsdp, NULL, last ? TESS_SYNC_ALL : choice % 3));
+            RUN_PASS(fsdp, VALUES(test_rank(), test_rank()));
+        }
+        expect_grad(param_named(fsdp, "w"), sums);
+        expect_covered(tess_param_shard(param_named(fsdp, "w")));
+        EXPECT_NEAR(step_norm(optim), hypot(hypot(sums[0], sums[1]), sums[2]), 1e-5);
+        finish(&optim, &fsdp);
+    }
+    tess_dtensor_release(&fused);
+    tess_mesh_release(&mesh);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         RANK_TEST(fsdp_cuts_the_piece_that_tp_left),
@@ -236,6 +267,7 @@ int main(void) {
         RANK_TEST(a_fused_weight_sums_only_its_replicated_part),
         RANK_TEST(the_norm_counts_each_element_once_across_layouts),
         RANK_TEST(sequence_parallel_norm_weights_stay_bit_equal),
+        RANK_TEST(hybrid_sharding_with_tp_is_a_three_dimensional_mesh),
     };
     return RUN_RANK_TESTS(tests);
 }
