@@ -69,7 +69,7 @@ static tess_status start(tess_context *context, const tess_context_opts *opts) {
 }
 
 /* Frees whatever a started, or partly started, context holds. */
-static void stop(tess_context *context) {
+static void stop(tess_context *context, bool was_created) {
     if (context->backend) {
         while (context->streams) tess_stream_free(context->streams);
         tess_group_free_all(context);
@@ -77,7 +77,7 @@ static void stop(tess_context *context) {
         context->backend->close(context);
     }
     tess_control_free(&context->control);
-    if (context->holds_mpi) tess_launch_leave(!tess_context_failed(context));
+    tess_launch_leave(context, was_created);
     free(context->batch);
     free(context->hosts);
     free(context->delay_stream);
@@ -100,7 +100,7 @@ static tess_status create(MPI_Comm comm, bool holds_mpi, const tess_context_opts
     }
     tess_failure failure;
     tess_failure_capture(&failure, status);
-    stop(context);
+    stop(context, false);
     free(allocated);
     return tess_failure_raise(&failure);
 }
@@ -140,7 +140,7 @@ tess_status tess_context_destroy(tess_context **handle) {
     tess_failure failure;
     tess_failure_capture(&failure,
                          tess_context_failed(context) ? tess_context_status(context) : traced);
-    stop(context);
+    stop(context, true);
     free(context);
     return tess_failure_raise(&failure);
 }

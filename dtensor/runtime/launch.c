@@ -3,7 +3,8 @@
 
 #include <stdlib.h>
 
-/* How many contexts rely on an MPI that we started. */
+/* Whether we started MPI, and how many contexts rely on that. */
+static atomic_bool is_ours;
 static atomic_int holders;
 
 /* Without a launcher MPI_Init would spawn a daemon only to report one rank. */
@@ -31,14 +32,24 @@ tess_status tess_launch_join(MPI_Comm *comm, bool *held) {
     if (!started && MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &provided) != MPI_SUCCESS) {
         return TESS_FAIL(TESS_ERR_TRANSPORT, "MPI did not start");
     }
-    *held = !started || atomic_load(&holders) > 0;
+    if (!started) atomic_store(&is_ours, true);
+    *held = atomic_load(&is_ours);
     if (*held) atomic_fetch_add(&holders, 1);
     *comm = MPI_COMM_WORLD;
     return TESS_OK;
 }
 
-void tess_launch_leave(bool orderly) {
+static void end_unless_held(void) {
+    int ended = 0;
+    MPI_Finalized(&ended);
+    if (!ended && atomic_load(&holders) == 0) MPI_Finalize();
+}
+
+void tess_launch_leave(const tess_context *context, bool was_created) {
     /* MPI_Finalize waits for every rank. After a failure we keep our hold instead, and the launcher
      * ends the job when this process exits. */
-    if (orderly && atomic_fetch_sub(&holders, 1) == 1) MPI_Finalize();
+    if (!context->holds_mpi || tess_context_failed(context)) return;
+    atomic_fetch_sub(&holders, 1);
+    /* A program that was refused may try again, say on the CPU. */
+    if (was_created || atexit(end_unless_held) != 0) end_unless_held();
 }

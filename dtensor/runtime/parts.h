@@ -8,9 +8,10 @@
 tess_status tess_settings_load(tess_context *context, const tess_context_opts *opts);
 
 /* launch.c: the communicator of all launched ranks, or MPI_COMM_NULL for a lone process. If *held,
- * MPI is ours and tess_launch_leave must follow; it ends MPI with the last holder, if `orderly`. */
+ * MPI is ours and tess_launch_leave must follow. It ends MPI with the last holder, or at exit if
+ * that one's creation was refused. */
 tess_status tess_launch_join(MPI_Comm *comm, bool *held);
-void tess_launch_leave(bool orderly);
+void tess_launch_leave(const tess_context *context, bool was_created);
 
 /* topology.c: finds the hosts and this rank's share of cores. Collective over the context. */
 tess_status tess_topology_discover(tess_context *context);

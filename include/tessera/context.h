@@ -49,7 +49,8 @@ typedef struct tess_context_opts {
 #define TESS_CONTEXT_OPTS(...) TESS_SIZED(tess_context_opts, __VA_ARGS__)
 
 /* Joins the job. Collective over all launched ranks; without a launcher the job is this process.
- * Starts MPI unless the program has. See interop_mpi.h to use a communicator of your own. */
+ * Starts MPI unless the program has. See interop_mpi.h to use a communicator of your own. If the
+ * options are refused, as CUDA is without a GPU, all ranks may call again with others. */
 TESS_API tess_status tess_context_create(const tess_context_opts *opts, tess_context **out);
 
 /* Waits for all streams, then frees communicators, and memory that is still allocated. Release
