@@ -35,31 +35,38 @@ static tess_status check_members(const tess_context *context, const int32_t *ran
     return TESS_FAIL(TESS_ERR_ARGUMENT, "the calling rank is not in the list of ranks");
 }
 
-/* MPI_Comm_create_group would wait for ever for a member that never comes or has another list, so
- * each member first trades lists' digests with its neighbours, under the time-out. */
-static tess_status meet_neighbours(const tess_control *members, const int32_t *ranks) {
-    tess_context *context = members->context;
-    const int32_t count = members->size;
-    const int32_t next = ranks[(members->rank + 1) % count];
-    const int32_t previous = ranks[(members->rank + count - 1) % count];
-    uint64_t mine = tess_digest_bytes(0, ranks, (size_t)count * sizeof *ranks), theirs = 0;
+/* Sends the list's digest to one member and compares it with that of another. */
+static tess_status trade_digests(tess_context *context, uint64_t mine, int32_t to, int32_t from) {
+    uint64_t theirs = 0;
     MPI_Request requests[2];
     MPI_Comm world = context->control.comm;
-    int code = MPI_Irecv(&theirs, 1, MPI_UINT64_T, previous, MEETING_TAG, world, &requests[0]);
+    int code = MPI_Irecv(&theirs, 1, MPI_UINT64_T, from, MEETING_TAG, world, &requests[0]);
     TESS_TRY(tess_mpi_check(context, code, creating));
-    code = MPI_Isend(&mine, 1, MPI_UINT64_T, next, MEETING_TAG, world, &requests[1]);
+    code = MPI_Isend(&mine, 1, MPI_UINT64_T, to, MEETING_TAG, world, &requests[1]);
     TESS_TRY(tess_mpi_check(context, code, creating));
     TESS_TRY(tess_mpi_wait(context, requests, 2, creating));
     if (mine == theirs) return TESS_OK;
-    return tess_context_fail(context, TESS_FAIL(TESS_ERR_MISMATCH,
-                                                "%s: rank %d passed another list of ranks",
-                                                creating, previous));
+    return tess_context_fail(
+        context,
+        TESS_FAIL(TESS_ERR_MISMATCH, "%s: rank %d passed another list of ranks", creating, from));
+}
+
+/* MPI_Comm_create_group would wait for ever for a member that never comes or has another list. So
+ * members first trade at doubling distances, under the time-out, until each has heard of all. */
+static tess_status meet_members(const tess_control *members, const int32_t *ranks) {
+    const int64_t count = members->size;
+    const uint64_t digest = tess_digest_bytes(0, ranks, (size_t)count * sizeof *ranks);
+    for (int64_t distance = 1; distance < count; distance *= 2) {
+        TESS_TRY(trade_digests(members->context, digest, ranks[(members->rank + distance) % count],
+                               ranks[(members->rank + count - distance) % count]));
+    }
+    return TESS_OK;
 }
 
 static tess_status connect_members(tess_control *members, const int32_t *ranks) {
     if (members->size == 1) return TESS_OK;
     tess_context *context = members->context;
-    TESS_TRY(meet_neighbours(members, ranks));
+    TESS_TRY(meet_members(members, ranks));
     MPI_Group all, some;
     TESS_TRY(tess_mpi_check(context, MPI_Comm_group(context->control.comm, &all), creating));
     int code = MPI_Group_incl(all, members->size, ranks, &some);

@@ -159,7 +159,7 @@ typedef struct tess_tensor {
 
 typedef enum tess_reduce_op {
     TESS_SUM = 0,
-    TESS_AVG = 1, /* floating-point types only */
+    TESS_AVG = 1, /* floating-point types only; the sum, which must fit the type, is scaled */
     TESS_MAX = 2,
     TESS_MIN = 3
 } tess_reduce_op;

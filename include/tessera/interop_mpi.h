@@ -8,7 +8,9 @@
 TESS_BEGIN_DECLS
 
 /* tess_context_create over the ranks of `comm`, which is duplicated. Collective over `comm`.
- * Streams get threads of their own only if MPI was started with MPI_THREAD_MULTIPLE. */
+ * Streams get threads of their own only if MPI was started with MPI_THREAD_MULTIPLE.
+ * TESS_ERR_TIMEOUT and TESS_ERR_TRANSPORT leave collectives pending, which MPI cannot cancel: after
+ * either, make no MPI call other than MPI_Abort. */
 TESS_API tess_status tess_context_create_on_comm(MPI_Comm comm, const tess_context_opts *opts,
                                                  tess_context **out);
 

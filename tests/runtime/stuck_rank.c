@@ -17,6 +17,12 @@ static tess_status step(tess_context *context, const char *fault) {
         tess_mesh *mesh;
         return tess_mesh_create(context, &(tess_axis){"dp", 3}, 1, NULL, &mesh);
     }
+    if (strcmp(fault, "stays-out-of-a-group") == 0) {
+        tess_group *group;
+        const tess_status status = tess_group_get(context, (int32_t[]){2, 0, 1}, 3, &group);
+        if (tess_context_rank(context) == 0) sleep(100); /* rank 1 must notice by itself */
+        return status;
+    }
     static float value;
     tess_stream_range_begin(stream, "backward", "layer.7");
     const tess_status status = tess_group_all_reduce(tess_context_group(context), stream, &value,

@@ -24,6 +24,7 @@ jobs=()
 ends stalls 'all-reduce.*backward layer\.7.*rank 2' & jobs+=($!)
 ends stalls 'all-reduce.*backward layer\.7' TESSERA_SHM=0 & jobs+=($!)
 ends stalls-in-set-up 'creating mesh dp=3: another rank did not arrive' & jobs+=($!)
+ends stays-out-of-a-group 'rank 1: creating a group: another rank did not arrive' & jobs+=($!)
 for job in "${jobs[@]}"; do wait "$job"; done
 ends skips "backward layer\.7'.*, but rank 2 is at tess_group_agree" TESSERA_CHECK=1 TESSERA_TIMEOUT=30
 ends dies '[Rr]ank 2|[Kk]illed' TESSERA_TIMEOUT=30
