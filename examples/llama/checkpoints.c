@@ -55,19 +55,6 @@ tess_status llama_checkpoints_find(llama_trainer *t) {
     return TESS_OK;
 }
 
-tess_status llama_checkpoints_config(const llama_trainer *t, llama_config *config) {
-    tess_reader *reader = NULL;
-    TRY(tess_reader_create(t->resumed->path, NULL, &reader));
-    const tess_stored_value *text = tess_reader_find_value(reader, "config", TESS_EVERY_RANK);
-    const bool ours = text && text->value.kind == TESS_VALUE_STRING &&
-                      tess_reader_find_value(reader, "step", TESS_EVERY_RANK);
-    const tess_status status =
-        ours ? llama_config_parse(config, text->value.data)
-             : FAIL(TESS_ERR_MISMATCH, "not saved by tessera-llama; pass mere weights as --model");
-    tess_reader_release(&reader);
-    return tess_error_wrap(status, "--resume: %s", t->resumed->path);
-}
-
 static tess_status set_values(const llama_trainer *t) {
     TRY(tess_state_dict_set_int(t->state, "step", t->step, TESS_SCOPE_REPLICATED));
     TRY(tess_state_dict_set_int(t->state, "data_position", t->position, TESS_SCOPE_REPLICATED));
@@ -90,7 +77,8 @@ static bool same_file(const char *a, const char *b) {
 
 static tess_status resume(llama_trainer *t) {
     const char *path = t->resumed->path;
-    TRY(tess_checkpoint_load(t->parallel.mesh, t->state, path, NULL, NULL));
+    TRY(tess_error_wrap(tess_checkpoint_load(t->parallel.mesh, t->state, path, NULL, NULL),
+                        "--resume (to start from weights alone, use --model)"));
     TRY(tess_fsdp_set_state_dict(t->parallel.fsdp, t->state, NULL));
     TRY(tess_optim_set_state_dict(t->optim, t->state, NULL));
     TRY(tess_state_dict_get_int(t->state, "step", &t->step));

@@ -2,6 +2,7 @@
 
 #include "common.h"
 
+#include <errno.h>
 #include <jansson.h>
 #include <limits.h>
 #include <math.h>
@@ -10,6 +11,7 @@
 #include <string.h>
 #include <strings.h>
 #include <tessera/files.h>
+#include <unistd.h>
 
 /* No extent may pass this, so products of a few extents stay far below 2^63. */
 enum { MAX_EXTENT = 1 << 24, MAX_LAYERS = 1 << 16 };
@@ -172,7 +174,7 @@ static tess_status read_fields(llama_config *c, const json_t *root) {
     return read_rope(c, root);
 }
 
-tess_status llama_config_parse(llama_config *config, const char *text) {
+static tess_status parse(llama_config *config, const char *text) {
     *config = (llama_config){.pad_token = -1,
                              .norm_eps = 1e-6,
                              .init_deviation = 0.02,
@@ -188,12 +190,30 @@ tess_status llama_config_parse(llama_config *config, const char *text) {
     return status;
 }
 
-tess_status llama_config_read(llama_config *config, const char *folder) {
+tess_status llama_config_load(llama_config *config, const char *checkpoint) {
+    *config = (llama_config){0};
+    tess_reader *reader = NULL;
+    TRY(tess_reader_create(checkpoint, NULL, &reader));
+    const tess_stored_value *text = tess_reader_find_value(reader, "config", TESS_EVERY_RANK);
+    const tess_status status = text && text->value.kind == TESS_VALUE_STRING
+                                   ? parse(config, text->value.data)
+                                   : FAIL(TESS_ERR_NOT_FOUND, "it holds no model config");
+    tess_reader_release(&reader);
+    return tess_error_wrap(status, "%s", checkpoint);
+}
+
+tess_status llama_config_read(llama_config *config, const char *model) {
     *config = (llama_config){0};
     char path[PATH_MAX + 16], *text = NULL;
-    snprintf(path, sizeof path, "%s/config.json", folder);
+    snprintf(path, sizeof path, "%s/index.h5", model);
+    const bool checkpoint = access(path, F_OK) == 0 || errno == ENOTDIR;
+    snprintf(path, sizeof path, "%s/config.json", model);
+    if (checkpoint && access(path, F_OK) != 0) {
+        return tess_error_wrap(llama_config_load(config, model),
+                               "--model needs a Hugging Face folder or a checkpoint");
+    }
     TRY(tess_error_wrap(tess_file_read_text(path, &text), "--model needs a Hugging Face folder"));
-    const tess_status status = llama_config_parse(config, text);
+    const tess_status status = parse(config, text);
     free(text);
     return tess_error_wrap(status, "%s", path);
 }

@@ -17,12 +17,12 @@ typedef struct llama_config {
     char *text; /* the JSON, which checkpoints carry along */
 } llama_config;
 
-/* Reads `folder`/config.json. A field that would change the model and is not implemented is an
- * error. Release `config` after a failure too. */
-tess_status llama_config_read(llama_config *config, const char *folder);
+/* Reads the config of `model`, a Hugging Face folder or a checkpoint. A field that would change the
+ * model and is not implemented is an error. Release `config` after a failure too. */
+tess_status llama_config_read(llama_config *config, const char *model);
 
-/* The same from the file's text. */
-tess_status llama_config_parse(llama_config *config, const char *text);
+/* The same for the config that is stored in a checkpoint. */
+tess_status llama_config_load(llama_config *config, const char *checkpoint);
 
 void llama_config_release(llama_config *config);
 

@@ -6,11 +6,11 @@
 #include <tessera/state_dict.h>
 
 static tess_status read_config(llama_trainer *t) {
-    if (!t->options->model) return llama_checkpoints_config(t, &t->config);
+    if (!t->options->model) return llama_config_load(&t->config, t->resumed->path);
     TRY(llama_config_read(&t->config, t->options->model));
     if (!t->resumed) return TESS_OK;
     llama_config saved = {0};
-    const tess_status status = llama_checkpoints_config(t, &saved);
+    const tess_status status = llama_config_load(&saved, t->resumed->path);
     llama_config_release(&saved);
     TRY(status);
     const char *difference = llama_config_difference(&t->config, &saved);

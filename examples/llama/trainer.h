@@ -44,9 +44,6 @@ tess_status llama_weights_init(llama_trainer *trainer);
 /* Checks that --save can be written, and sets `resumed` as --resume says. */
 tess_status llama_checkpoints_find(llama_trainer *trainer);
 
-/* Reads the config of `resumed`. Local. */
-tess_status llama_checkpoints_config(const llama_trainer *trainer, llama_config *config);
-
 /* Makes `state` and, if there is a checkpoint to resume, loads it. */
 tess_status llama_checkpoints_open(llama_trainer *trainer);
 

@@ -3,6 +3,7 @@
 #include "trainer.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <fnmatch.h>
 #include <string.h>
 #include <tessera/random.h>
@@ -24,7 +25,10 @@ static tess_status look_for_weights(const char *folder, double *found) {
     static const char *const foreign[] = {"pytorch_model*", "*.pth",       "*.gguf",
                                           "*.msgpack",      "tf_model.h5", "consolidated*"};
     DIR *listing = opendir(folder);
-    if (!listing) return FAIL(TESS_ERR_IO, "cannot list %s", folder);
+    if (!listing) {
+        *found = errno == ENOTDIR; /* a checkpoint in one file */
+        return *found ? TESS_OK : FAIL(TESS_ERR_IO, "cannot list %s: %s", folder, strerror(errno));
+    }
     tess_status status = TESS_OK;
     for (const struct dirent *entry; (entry = readdir(listing));) {
         if (matches_any(entry->d_name, readable, COUNT(readable))) *found = 1;

@@ -172,6 +172,15 @@ static void a_finished_run_trains_no_further(void **state) {
     expect_contains(train(SCANT "--steps 1 --save a").err, "a/step-2 is from an earlier run");
 }
 
+static void a_checkpoint_as_the_model_gives_only_its_weights(void **state) {
+    const run first =
+        train(UNEVEN "--steps 2 --save a --val-data uneven/tokens.bin --val-batches 1");
+    const run second = train(UNEVEN "--steps 1 --model a/step-2");
+    assert_true(figure(&second, 1, "loss") == figure(&first, 2, "val_loss"));
+    expect_refusal(1, 1, "use --model", UNEVEN "--resume uneven");
+    expect_refusal(1, 1, "--model needs", UNEVEN "--model uneven/config.json");
+}
+
 static void another_batch_size_goes_on_at_the_same_token(void **state) {
     train(SCANT "--lr 0 --steps 3 --save a");
     const run wider = train(SCANT "--lr 0 --steps 4 --batch 3 --resume a");
@@ -199,6 +208,7 @@ int main(int argc, char **argv) {
                                        RUN_TEST(resume_passes_over_damage_but_never_starts_afresh),
                                        RUN_TEST(resume_refuses_another_model),
                                        RUN_TEST(a_finished_run_trains_no_further),
+                                       RUN_TEST(a_checkpoint_as_the_model_gives_only_its_weights),
                                        RUN_TEST(another_batch_size_goes_on_at_the_same_token),
                                        RUN_TEST(a_save_that_cannot_work_fails_the_run)};
     const test_group groups[] = {TEST_GROUP("round_trip", round_trip), TEST_GROUP("rules", rules)};
