@@ -13,11 +13,11 @@ static const char *skip_string(const char *text) {
 }
 
 tess_status tess_hf_config_check(const char *config, bool *untied) {
-    char *strict = NULL;
+    char *strict = NULL; /* with digits in place of Python's words */
     TESS_TRY(tess_string_copy(config, &strict));
     for (char *at = strict; *at;) {
-        if (tess_starts_with(at, "NaN")) memcpy(at, "0.0", 3);
-        if (tess_starts_with(at, "Infinity")) memcpy(at, "0.000000", 8);
+        if (tess_starts_with(at, "NaN")) memset(at, '1', strlen("NaN"));
+        if (tess_starts_with(at, "Infinity")) memset(at, '1', strlen("Infinity"));
         at += *at == '"' ? skip_string(at) - at : 1;
     }
     json_error_t error;

@@ -44,7 +44,10 @@ void tess_pickle_clear(tess_pickle *pickle);
 
 /* Each of these takes NULL or a node of the wrong kind, and then gives NULL, 0 or false. */
 
-bool tess_pickled_is(const tess_pickled *node, tess_pickled_kind kind);
+static inline bool tess_pickled_is(const tess_pickled *node, tess_pickled_kind kind) {
+    return node && node->kind == kind;
+}
+
 /* Whether it is an object made by the global "module.name". */
 bool tess_pickled_is_a(const tess_pickled *node, const char *global);
 /* The length, and the items, of a tuple or list. */

@@ -86,10 +86,6 @@ tess_dtype tess_pickled_dtype(const tess_pickled *node) {
     return type ? type->dtype : TESS_DTYPE_DEFAULT;
 }
 
-bool tess_pickled_is(const tess_pickled *node, tess_pickled_kind kind) {
-    return node && node->kind == kind;
-}
-
 bool tess_pickled_is_a(const tess_pickled *node, const char *global) {
     return tess_pickled_is(node, TESS_PICKLED_OBJECT) && strcmp(node->items[0]->text, global) == 0;
 }

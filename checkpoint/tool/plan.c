@@ -1,6 +1,7 @@
-/* A plan is a JSON object from patterns to cuts. The first pattern that matches a tensor applies,
- * and its axes cut in the order written:
- *     {"*.q_proj.weight": {"tp": {"dim": 0, "granule": 64}, "dp": 0}, "*": {"dp": 0}} */
+/* A plan is a JSON object from patterns to cuts:
+ *     {"*.q_proj.weight": {"tp": {"dim": 0, "granule": 64}, "dp": 0}, "*": {"dp": 0}}
+ * Programs reorder JSON's keys, so their order means nothing: the longest pattern that matches a
+ * tensor applies. */
 #include "tool.h"
 
 #include <jansson.h>
@@ -19,8 +20,15 @@ struct plan {
     size_t count;
 };
 
-static tess_status read_cut(const options *opts, const char *axis_name, json_t *cut, int32_t order,
-                            rule *r) {
+/* The last axis cuts first, as FSDP cuts what tensor parallelism leaves. */
+static tess_placement cut_on(const options *opts, int axis, int64_t dim, int64_t granule) {
+    return (tess_placement){.kind = TESS_PLACE_SHARD,
+                            .dim = (int32_t)dim,
+                            .order = (int32_t)opts->writer.mesh.ndim - 1 - axis,
+                            .granule = granule};
+}
+
+static tess_status read_cut(const options *opts, const char *axis_name, json_t *cut, rule *r) {
     int axis = 0;
     while (axis < opts->writer.mesh.ndim && strcmp(opts->axis_names[axis], axis_name) != 0) axis++;
     if (axis == opts->writer.mesh.ndim)
@@ -32,8 +40,7 @@ static tess_status read_cut(const options *opts, const char *axis_name, json_t *
         return FAIL(TESS_ERR_ARGUMENT,
                     "axis '%s' needs a dimension, or {\"dim\": D, \"granule\": G}", axis_name);
     }
-    r->placements[axis] = (tess_placement){
-        .kind = TESS_PLACE_SHARD, .dim = (int32_t)dim, .order = order, .granule = granule};
+    r->placements[axis] = cut_on(opts, axis, dim, granule);
     return TESS_OK;
 }
 
@@ -42,11 +49,16 @@ static tess_status read_rule(const options *opts, json_t *cuts, rule *r) {
         return FAIL(TESS_ERR_ARGUMENT, "it needs an object such as {\"dp\": 0}");
     const char *axis_name;
     json_t *cut;
-    int32_t order = 0;
     json_object_foreach(cuts, axis_name, cut) {
-        TRY(read_cut(opts, axis_name, cut, order++, r));
+        TRY(read_cut(opts, axis_name, cut, r));
     }
     return TESS_OK;
+}
+
+static int compare_rules(const void *a, const void *b) {
+    const char *x = ((const rule *)a)->pattern, *y = ((const rule *)b)->pattern;
+    if (strlen(x) != strlen(y)) return strlen(x) > strlen(y) ? -1 : 1;
+    return strcmp(x, y);
 }
 
 tess_status plan_parse(const options *opts, const char *text, plan **out) {
@@ -67,6 +79,7 @@ tess_status plan_parse(const options *opts, const char *text, plan **out) {
         r->pattern = pattern;
         TRY(tess_error_wrap(read_rule(opts, cuts, r), "rule '%s'", pattern));
     }
+    qsort(p->rules, p->count, sizeof *p->rules, compare_rules);
     return TESS_OK;
 }
 
@@ -78,14 +91,13 @@ tess_status plan_create(const options *opts, plan **out) {
         free(text);
         return tess_error_wrap(status, "%s", opts->plan);
     }
-    /* Every axis cuts rows, the last axis first, as FSDP cuts what tensor parallelism leaves. */
     TRY(NEW(*out, 1));
     TRY(NEW((*out)->rules, 1));
     rule *r = &(*out)->rules[(*out)->count++];
     *r = (rule){.pattern = "*", .used = true};
-    const int32_t axes = (int32_t)opts->writer.mesh.ndim;
-    for (int32_t axis = 0; axis < axes; axis++)
-        r->placements[axis] = (tess_placement)TESS_SHARD_ORDERED(0, axes - 1 - axis);
+    for (int axis = 0; axis < opts->writer.mesh.ndim; axis++) {
+        r->placements[axis] = cut_on(opts, axis, 0, 1);
+    }
     return TESS_OK;
 }
 

@@ -142,8 +142,8 @@ static void a_dcp_checkpoint_converts_bit_for_bit(void **state) {
 }
 
 static void inspect_lists_and_draws(void **state) {
-    put_text("plan.json", json("\xEF\xBB\xBF{'down.weight': {'tp': 1, 'dp': 0},\r\n'*': {'dp': "
-                               "{'dim': 0, 'granule': 1}}}"));
+    put_text("plan.json", json("\xEF\xBB\xBF{'*': {'dp': {'dim': 0, 'granule': 1}},\r\n"
+                               "'down.weight': {'dp': 0, 'tp': 1}}"));
     TESSERA(0, "convert @dcp s --to sharded --mesh dp=3,tp=2 --plan plan.json", "wrote");
     TESSERA(0, "inspect s", "s: sharded, 16 tensors", "saved by 6 ranks on the mesh dp=3 x tp=2",
             "f32      [6, 7]      168 B", "\nstep = 2\n");
