@@ -184,6 +184,44 @@ static void only_the_last_backward_waits_for_every_slot(void **state) {
     }
 }
 
+static void a_units_next_reduction_follows_its_last_without_the_join(void **state) {
+    const trace *t =
+        steady_step(CONFIG([STRATEGY] = TESS_HYBRID_SHARD, [ACCUMULATION] = 1, [DEFER_JOIN] = 1));
+    EXPECT(
+        !trace_follows(trace_find(t, 1, "forward layer3"), trace_find(t, 0, "replicate layer3")));
+    EXPECT(trace_follows(trace_find(t, 1, "reduce-scatter layer3"),
+                         trace_find(t, 0, "replicate layer3")));
+
+    /* Here the program itself writes where the all-reduce does. */
+    t = steady_step(CONFIG([STRATEGY] = TESS_NO_SHARD, [ACCUMULATION] = 1, [DEFER_JOIN] = 1));
+    EXPECT(
+        trace_follows(trace_find(t, 1, "backward layer3"), trace_find(t, 0, "replicate layer3")));
+}
+
+static void shards_change_only_after_a_prefetch_that_was_never_used(void **state) {
+    toy *model = toy_create(test_context(), CONFIG([STRATEGY] = TESS_FULL_SHARD), NULL);
+    toy_step(model);
+    trace *t = trace_start(test_context());
+    run_forward(model->embed);
+    EXPECT_OK(tess_optim_step(model->optim));
+    trace_stop(t);
+    EXPECT(trace_follows(trace_find(t, 0, "optimizer -"), trace_find(t, 0, "prefetch layer0")));
+    toy_release(model);
+}
+
+static void the_unit_that_ends_forward_is_not_gathered_again(void **state) {
+    toy *model = toy_create(test_context(), CONFIG([STRATEGY] = TESS_FULL_SHARD), NULL);
+    trace *t = trace_start(test_context());
+    for (int l = 0; l < 2; l++) run_forward(model->layers[l]);
+    for (int l = 1; l >= 0; l--) {
+        EXPECT_OK(tess_unit_pre_backward(model->layers[l]));
+        EXPECT_OK(tess_unit_post_backward(model->layers[l]));
+    }
+    trace_stop(t);
+    EXPECT(trace_count(t, "all-gather layer0") == 2 && trace_count(t, "all-gather layer1") == 1);
+    toy_release(model);
+}
+
 static void evaluation_prefetches_by_its_own_order(void **state) {
     const trace *t = steady_step(CONFIG([STRATEGY] = TESS_FULL_SHARD, [EVALUATE] = 1));
     EXPECT(trace_count(t, "evaluate layer?") == LAYERS);
@@ -239,6 +277,9 @@ int main(void) {
         RANK_TEST(members_of_a_block_never_wait_for_each_others_buffers),
         RANK_TEST(a_prefetch_follows_the_earlier_gathers_of_every_slot),
         RANK_TEST(only_the_last_backward_waits_for_every_slot),
+        RANK_TEST(a_units_next_reduction_follows_its_last_without_the_join),
+        RANK_TEST(shards_change_only_after_a_prefetch_that_was_never_used),
+        RANK_TEST(the_unit_that_ends_forward_is_not_gathered_again),
         RANK_TEST(evaluation_prefetches_by_its_own_order),
         RANK_TEST(summoning_stays_on_the_compute_stream_and_out_of_the_pool),
         RANK_TEST(gathers_in_different_orders_are_an_error_that_names_both_units),
