@@ -78,11 +78,16 @@ tess_status tess_folder_examine(const char *path, tess_folder_state *state) {
 
 /* Whether index.h5 is known not to need the shards of `id`. */
 static bool is_unreferenced(const char *folder, uint64_t id) {
+    full_path path = inside(folder, TESS_INDEX_NAME);
     tess_header header;
+    const tess_io_file file = {path.text, open(path.text, O_RDONLY | O_CLOEXEC | O_NONBLOCK),
+                               .bytes = sizeof header};
+    if (file.fd < 0) return is_absent(path.text);
     bool ours;
-    if (is_absent(inside(folder, TESS_INDEX_NAME).text)) return true;
-    return tess_header_peek(folder, TESS_INDEX_NAME, &header, &ours) == TESS_OK && ours &&
-           header.id != id;
+    const bool other =
+        tess_header_read(&file, &header, &ours) == TESS_OK && ours && header.id != id;
+    close(file.fd);
+    return other;
 }
 
 /* Removes the shard files of `id`, or of every id if that is 0. */

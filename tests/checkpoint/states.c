@@ -106,12 +106,17 @@ shard add_matrix(tess_state_dict *dict, const char *name, const tess_mesh *mesh,
     return add_shard(dict, name, mesh, &layout, TESS_F32, seed);
 }
 
+tess_state_dict *version_dict(tess_mesh *mesh, int version, shard *w) {
+    tess_state_dict *dict = new_dict();
+    const shard added = add_matrix(dict, "w", mesh, 24, 400, 0, version);
+    if (w) *w = added;
+    EXPECT_OK(tess_state_dict_set_int(dict, "step", version, TESS_SCOPE_REPLICATED));
+    return dict;
+}
+
 tess_status save_version(tess_mesh *mesh, const char *path, int version,
                          const tess_save_opts *opts) {
-    tess_state_dict *dict = new_dict();
-    add_matrix(dict, "w", mesh, 24, 400, 0, version);
-    EXPECT_OK(tess_state_dict_set_int(dict, "step", version, TESS_SCOPE_REPLICATED));
-    return tess_checkpoint_save(mesh, dict, path, opts);
+    return tess_checkpoint_save(mesh, version_dict(mesh, version, NULL), path, opts);
 }
 
 int load_version(tess_mesh *mesh, const char *path) {
@@ -121,4 +126,12 @@ int load_version(tess_mesh *mesh, const char *path) {
     if (tess_checkpoint_load(mesh, dict, path, NULL, NULL) != TESS_OK) return -1;
     if (tess_state_dict_get_int(dict, "step", &step) != TESS_OK) return -1;
     return shard_holds(&w, (int)step) ? (int)step : -1;
+}
+
+int newest_version(tess_mesh *mesh, const char *run) {
+    tess_found_checkpoint *found;
+    const bool whole = EXPECT_OK(tess_checkpoint_find(mesh, run, NULL, &found));
+    const int version = whole ? load_version(mesh, found->path) : -1;
+    tess_found_checkpoint_release(&found);
+    return version;
 }

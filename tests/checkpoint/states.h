@@ -48,10 +48,13 @@ bool shard_holds(const shard *s, int seed);
 /* A mesh of the first dp * tp ranks; NULL on the others. Released with the dicts. */
 tess_mesh *first_ranks(int64_t dp, int64_t tp);
 
-/* Saves, or loads and checks, a matrix "w" and a value "step" that both tell the version. */
+/* A matrix "w" and a value "step" that both tell the version. `w` may be NULL. */
+tess_state_dict *version_dict(tess_mesh *mesh, int version, shard *w);
 tess_status save_version(tess_mesh *mesh, const char *path, int version,
                          const tess_save_opts *opts);
 /* The version at `path`, or -1 if it does not load or is not all of one version. */
 int load_version(tess_mesh *mesh, const char *path);
+/* The same for the newest whole checkpoint of a series, which must have one. */
+int newest_version(tess_mesh *mesh, const char *run);
 
 #endif
