@@ -1,6 +1,6 @@
 /* For programs that use CUDA or NCCL themselves. Needs neither's headers: `struct CUstream_st *` is
  * cudaStream_t and `struct ncclComm *` is ncclComm_t. Every call fails with TESS_ERR_UNSUPPORTED on
- * the CPU back end. tess_context_create makes the rank's GPU the thread's current CUDA device. */
+ * the CPU back end. Creating or using a context makes its GPU the thread's current CUDA device. */
 #ifndef TESSERA_INTEROP_CUDA_H
 #define TESSERA_INTEROP_CUDA_H
 

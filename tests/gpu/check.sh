@@ -206,6 +206,7 @@ nccl_trainer_checks() {
 
 # against_pytorch MODE
 against_pytorch() {
+    wanted "benchmark PyTorch $1" || return 0
     if [ ! -f "$work/models/$model/tokens.bin" ]; then
         skip "benchmark PyTorch $1" "no model was made: $(tail -n1 "$work/model.log" | cut -c1-120)"
         return

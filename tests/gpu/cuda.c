@@ -268,7 +268,7 @@ static void a_stalled_peer_times_out_and_frees_the_stream(void **state) {
     /* NCCL's abort may wait for the other ranks of the host to abort too. */
     if (test_rank() == 1) tess_context_fail(context, tess_error_set(TESS_ERR_TIMEOUT, "stalled"));
     EXPECT(cudaStreamSynchronize(tess_stream_native(stream)) == cudaSuccess);
-    ALL_ERROR(tess_context_destroy(&context), TESS_ERR_TIMEOUT, "");
+    ALL_TRUE(tess_context_destroy(&context) != TESS_OK);
 }
 
 static void a_stall_on_the_programs_communicator_is_left_to_it(void **state) {

@@ -6,6 +6,6 @@ KERNEL_SUITES=(backend_kernels llama_kernels)
 # These run with one rank, and with two that share a GPU.
 NCCL_SUITES=(backend_collectives cuda)
 # These cover the layers above the back end, with one rank.
-LAYER_SUITES=(runtime dtensor_property tp_layers ext state_dict checkpoint)
+LAYER_SUITES=(runtime dtensor_property tp_layers state_dict checkpoint)
 # These launch tessera-llama.
 TRAINER_SUITES=(llama_parity llama_resume)

@@ -62,7 +62,6 @@ tess_status tess_cuda_comm_settle(tess_cuda *cuda, const tess_cuda_comm *comm, n
 
 static tess_status prepare(tess_group *group, tess_cuda_comm **comm, ncclUniqueId *id) {
     tess_cuda *cuda = group->control.context->impl;
-    TESS_TRY(tess_cuda_enter(cuda));
     TESS_TRY(tess_cuda_wait_collectives(cuda));
     TESS_TRY(TESS_NEW(*comm, 1));
     TESS_CUDA_TRY(cuda, cudaEventCreateWithFlags(&(*comm)->turn, cudaEventDisableTiming));

@@ -130,8 +130,8 @@ void tess_cuda_monitor_stop(tess_cuda *cuda);
 tess_status tess_cuda_span_begin(tess_stream *stream, const char *label);
 tess_status tess_cuda_span_end(tess_stream *stream);
 
-/* Waits for every collective in flight. Allocating may synchronise the device, which can deadlock
- * while a collective waits for its peers. */
+/* Enters the GPU and waits for every collective in flight. Allocating may synchronise the device,
+ * which can deadlock while a collective waits for its peers. */
 tess_status tess_cuda_wait_collectives(tess_cuda *cuda);
 
 double tess_cuda_exposed_seconds(tess_context *context);

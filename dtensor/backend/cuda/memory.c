@@ -8,7 +8,6 @@
 
 tess_status tess_cuda_device_alloc(tess_cuda *cuda, size_t bytes, void **out) {
     *out = NULL;
-    TESS_TRY(tess_cuda_enter(cuda));
     TESS_TRY(tess_cuda_wait_collectives(cuda));
     const tess_status status = tess_cuda_check(cuda, cudaMalloc(out, bytes), "cudaMalloc");
     if (status != TESS_ERR_MEMORY) return status;
@@ -21,7 +20,6 @@ tess_status tess_cuda_device_alloc(tess_cuda *cuda, size_t bytes, void **out) {
 }
 
 static tess_status alloc_pinned(tess_cuda *cuda, size_t bytes, void **out) {
-    TESS_TRY(tess_cuda_enter(cuda));
     TESS_TRY(tess_cuda_wait_collectives(cuda));
     const tess_status status =
         tess_cuda_check(cuda, cudaHostAlloc(out, bytes, cudaHostAllocDefault), "cudaHostAlloc");

@@ -103,6 +103,7 @@ tess_status tess_cuda_span_end(tess_stream *stream) {
 
 tess_status tess_cuda_wait_collectives(tess_cuda *cuda) {
     tess_cuda_monitor *monitor = cuda->monitor;
+    TESS_TRY(tess_cuda_enter(cuda));
     for (;;) {
         pthread_mutex_lock(&monitor->lock);
         const span *batch = oldest_batch(cuda);
@@ -115,7 +116,7 @@ tess_status tess_cuda_wait_collectives(tess_cuda *cuda) {
 double tess_cuda_exposed_seconds(tess_context *context) {
     tess_cuda *cuda = context->impl;
     pthread_mutex_lock(&cuda->monitor->lock);
-    retire(cuda);
+    if (tess_cuda_enter(cuda) == TESS_OK) retire(cuda);
     const double seconds = cuda->monitor->exposed_seconds;
     pthread_mutex_unlock(&cuda->monitor->lock);
     return seconds;

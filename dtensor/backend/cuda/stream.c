@@ -36,6 +36,7 @@ static tess_status stream_create(tess_stream *stream) {
 static void stream_destroy(tess_stream *stream) {
     tess_cuda *cuda = tess_cuda_of(stream);
     tess_cuda_stream *state = stream->impl;
+    /* Freeing may synchronise the device too. */
     if (!tess_context_failed(cuda->context)) tess_cuda_wait_collectives(cuda);
     if (tess_cuda_may_free(cuda, stream)) {
         tess_cuda_gemm_release(stream);
@@ -104,8 +105,8 @@ static tess_status event_wait(tess_event *event, tess_stream *stream) {
 }
 
 static tess_status event_query(tess_event *event, bool *reached) {
-    TESS_TRY(tess_cuda_query_event(event->context->impl, native_event(event), reached));
-    return tess_context_status(event->context);
+    TESS_TRY(tess_cuda_enter(event->context->impl));
+    return tess_cuda_query_event(event->context->impl, native_event(event), reached);
 }
 
 static tess_status event_sync(tess_event *event) {

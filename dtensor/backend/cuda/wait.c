@@ -32,6 +32,7 @@ tess_status tess_cuda_query_event(tess_cuda *cuda, cudaEvent_t event, bool *reac
  * context has the last word. */
 
 tess_status tess_cuda_wait_event(tess_cuda *cuda, cudaEvent_t event) {
+    TESS_TRY(tess_cuda_enter(cuda));
     const double since = tess_clock_seconds();
     while (still_running(cudaEventQuery(event))) {
         TESS_TRY(tess_context_status(cuda->context));
@@ -62,6 +63,7 @@ static void drain(tess_cuda *cuda, const tess_stream *stream, double since) {
 }
 
 bool tess_cuda_may_free(tess_cuda *cuda, const tess_stream *extra) {
+    cudaSetDevice(cuda->device);
     if (!tess_context_failed(cuda->context)) return true;
     const double since = tess_clock_seconds();
     if (extra) drain(cuda, extra, since);
