@@ -14,6 +14,9 @@ add_library(tessera_standin STATIC ${host_sources} src/arena.c src/cublas.c src/
             src/loader.c src/memory.c src/nccl_calls.c src/nccl_transfer.c src/runtime.c src/scheduler.c
             src/streams.c $<TARGET_OBJECTS:tess_offline_objects>
             $<TARGET_OBJECTS:tess_runtime_objects>)
+if(TESSERA_SANITIZE MATCHES address)
+  target_compile_definitions(tessera_standin PUBLIC STANDIN_ASAN)
+endif()
 if(NOT TESSERA_SANITIZE MATCHES undefined)
   target_sources(tessera_standin PRIVATE src/alignment.c)
 endif()

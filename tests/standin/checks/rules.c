@@ -311,7 +311,7 @@ static void play_in_child(void **state) {
     if (!as_expected) fail_msg("status %#x, with the output:\n%s", status, output);
 }
 
-#ifdef __SANITIZE_ADDRESS__
+#ifdef STANDIN_ASAN
 #define PAST_THE_END "use-after-poison"
 #else
 #define PAST_THE_END "byte 12 of a device allocation of 12 was written"

@@ -25,7 +25,7 @@ __attribute__((weak)) standin_counters standin_count(void);
 bool standin_range_is_open(const char *name);
 
 /* Runs only the work that a wait depends on, always, instead of every other time or so. */
-void standin_set_lazy(bool lazy);
+void standin_set_lazy(bool on);
 
 /* Until they are called with success: the device drops its work and every runtime call fails; or
  * collectives hang and their communicators report the asynchronous error. */

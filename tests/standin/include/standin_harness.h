@@ -15,6 +15,7 @@ typedef struct uint3 {
 } uint3;
 
 /* Those of the CUDA thread that is running. */
+// NOLINTNEXTLINE(bugprone-dynamic-static-initializers): they are defined in C.
 extern uint3 threadIdx, blockIdx, blockDim, gridDim;
 
 typedef struct standin_launch {

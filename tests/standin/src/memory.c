@@ -8,7 +8,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#ifdef STANDIN_ASAN
 #include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes)
+#endif
 
 #define ALIGNMENT 256
 #define GUARD_BYTES 256

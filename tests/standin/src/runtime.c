@@ -24,6 +24,7 @@ void standin_violation(const char *format, ...) {
     char text[512];
     va_list args;
     va_start(args, format);
+    // NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized): wrong after its first file of a run.
     vsnprintf(text, sizeof text, format, args);
     va_end(args);
     fprintf(stderr, "CUDA stand-in: %s\n", text);

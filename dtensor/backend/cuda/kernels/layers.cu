@@ -66,8 +66,8 @@ __global__ void bias_backward_kernel(const tess_bias_args args) {
     constexpr int STRIP = STRIP_PACKS * N;
     __shared__ float band_sums[BANDS][STRIP + 1];
     const Matrix *matrix = static_cast<const Matrix *>(args.matrix);
-    const int band = threadIdx.x / STRIP_PACKS;
-    const int across = threadIdx.x % STRIP_PACKS * N;
+    const int band = static_cast<int>(threadIdx.x) / STRIP_PACKS;
+    const int across = static_cast<int>(threadIdx.x) % STRIP_PACKS * N;
     for (int64_t strip = blockIdx.x; strip * STRIP < args.columns; strip += gridDim.x) {
         const int64_t first = strip * STRIP + across;
         const Piece piece = {first, static_cast<int>(least(N, args.columns - first))};

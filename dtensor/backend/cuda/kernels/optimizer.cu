@@ -95,7 +95,7 @@ __global__ void adamw_kernel(const __grid_constant__ AdamwList list,
         const tess_adamw_item &item = list.items[index];
         const AdamwFactors factors = all_factors[index];
         if (factors.skipped) return;
-        for (int i = threadIdx.x; i < TILE_PACKS; i += THREADS) {
+        for (unsigned i = threadIdx.x; i < TILE_PACKS; i += THREADS) {
             const Piece piece = piece_of<N>(item.param, item.numel, first_pack + i);
             if (piece.count > 0) adamw_piece(item, factors, piece);
         }

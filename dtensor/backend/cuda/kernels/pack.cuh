@@ -141,6 +141,7 @@ TESS_DEVICE void convert_piece(Dst *dst, const Src *src, Piece piece, float fact
 
 /* Calls visit(row, index) for this thread's share of the first `width` indices of `rows` rows. */
 template <class Visit> TESS_DEVICE void for_each_in_rows(int64_t rows, int64_t width, Visit visit) {
+    if (width == 0) return;
     for (int64_t item = grid_thread(); item < rows * width; item += grid_threads()) {
         const int64_t row = item / width;
         visit(row, item - row * width);
