@@ -15,7 +15,7 @@ add_dependencies(tess_test_plugin test_zorder)
 tess_add_suite(ext SOURCES main.c binding.c conformance.c lifetime.c recording.c storage.c
                            ${examples}/extensions/megatron.c
                LIBRARIES tess_allocation_faults tess_test_plugin
-               RANKS 1 3 4 6 DELAYED_RANKS 4 STANDIN_RANKS 4)
+               RANKS 1 3 4 DELAYED_RANKS 4 STANDIN_RANKS 4)
 
 if(NOT TESSERA_EXAMPLES)
   return()

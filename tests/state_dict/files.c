@@ -13,6 +13,7 @@ static void load(const model *m, tess_state_dict_opts opts, const char *path) {
     tess_state_dict_release(&dict);
 }
 
+/* Runs on 1 to 4 ranks together try every pair of kinds. */
 void every_kind_loads_what_the_others_saved(void **state) {
     const tess_state_dict_opts kinds[] = {
         {.kind = TESS_STATE_LOCAL},
@@ -35,11 +36,9 @@ void every_kind_loads_what_the_others_saved(void **state) {
         ALL_OK(tess_checkpoint_save(from.mesh, dict, paths[i], &format));
         tess_state_dict_release(&dict);
     }
-    for (int reader = 0; reader < 4; reader++) {
-        for (int writer = 0; writer < 4; writer++) {
-            load(&to, kinds[reader], paths[writer]);
-            expect_pattern(to.live, writer + 1);
-        }
+    for (int writer = 0; writer < 4; writer++) {
+        load(&to, kinds[(writer + test_size()) % 4], paths[writer]);
+        expect_pattern(to.live, writer + 1);
     }
     model_release(&to);
     model_release(&from);

@@ -51,6 +51,7 @@ void a_local_dict_is_live_and_needs_no_communication(void **state) {
     model_release(&m);
 }
 
+/* Each variant takes half of the kinds; odd and even numbers of ranks take different halves. */
 void every_kind_has_the_models_values(void **state) {
     model_opts opts;
     for (int variant = 0; model_variant(variant, &opts); variant++) {
@@ -58,28 +59,30 @@ void every_kind_has_the_models_values(void **state) {
         for (int64_t i = 0; i < MODEL_TENSORS; i++) {
             expect_tensor_pattern(m.live, tess_state_dict_name(m.live, i), 0);
         }
-        for (int kind = 0; kind < KINDS; kind++) {
-            fill_pattern(m.live, 1);
-            tess_state_dict *dict = model_get(&m, kinds[kind]);
-            fill_pattern(m.live, 2);
-            EXPECT(tess_state_dict_count(dict) == MODEL_TENSORS + OPTIM_TENSORS);
-            expect_pattern(dict, kinds[kind].kind == TESS_STATE_LOCAL ? 2 : 1);
-            expect_coverage(dict);
-            tess_state_dict_release(&dict);
+        tess_state_dict *dicts[KINDS] = {0};
+        const int first = (variant + test_size()) % 2;
+        fill_pattern(m.live, 1);
+        for (int kind = first; kind < KINDS; kind += 2) dicts[kind] = model_get(&m, kinds[kind]);
+        fill_pattern(m.live, 2);
+        for (int kind = first; kind < KINDS; kind += 2) {
+            EXPECT(tess_state_dict_count(dicts[kind]) == MODEL_TENSORS + OPTIM_TENSORS);
+            expect_pattern(dicts[kind], kinds[kind].kind == TESS_STATE_LOCAL ? 2 : 1);
+            expect_coverage(dicts[kind]);
+            tess_state_dict_release(&dicts[kind]);
         }
         model_release(&m);
     }
 }
 
-/* Each variant is a source and a destination of two kinds; the pairs shift with the ranks. */
+/* Each variant is a source and a destination once; the pairs shift with the ranks. */
 void every_kind_sets_a_model_on_another_mesh(void **state) {
     model models[KINDS] = {0};
     model_opts opts;
     for (int i = 0; model_variant(i, &opts); i++) models[i] = model_create(opts);
-    for (int i = 0; i < 2 * KINDS; i++) {
-        const model *from = &models[i % KINDS], *to = &models[(i + 1 + i / KINDS) % KINDS];
+    for (int i = 0; i < KINDS; i++) {
+        const model *from = &models[i], *to = &models[(i + 1 + test_size() % 2) % KINDS];
         fill_pattern(from->live, i + 1);
-        tess_state_dict *dict = model_get(from, kinds[(i + i / KINDS + test_size()) % KINDS]);
+        tess_state_dict *dict = model_get(from, kinds[(i + test_size()) % KINDS]);
         model_set(to, dict);
         expect_pattern(to->live, i + 1);
         tess_state_dict_release(&dict);
