@@ -1,4 +1,7 @@
-add_executable(tessera_tool
-  convert.c diff.c inspect.c main.c options.c output.c plan.c selection.c stream.c verify.c)
-target_link_libraries(tessera_tool PRIVATE tessera_offline tessera::jansson m)
+# The fuzzer links these too.
+add_library(tessera_tool_parts STATIC output.c plan.c selection.c stream.c)
+target_link_libraries(tessera_tool_parts PUBLIC tessera_offline tessera::jansson m)
+
+add_executable(tessera_tool convert.c diff.c inspect.c main.c options.c verify.c)
+target_link_libraries(tessera_tool PRIVATE tessera_tool_parts)
 set_target_properties(tessera_tool PROPERTIES OUTPUT_NAME tessera)

@@ -1,10 +1,8 @@
 option(TESSERA_FUZZ "Build fuzz_formats with libFuzzer; see tests/formats/fuzz/run.sh" OFF)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 
-set(tool ${PROJECT_SOURCE_DIR}/checkpoint/tool)
-add_library(formats_fuzz_targets STATIC
-            archive.c fuzz/targets.c ${tool}/output.c ${tool}/plan.c ${tool}/selection.c
-            ${tool}/stream.c)
+add_library(formats_fuzz_targets STATIC archive.c fuzz/targets.c)
+target_link_libraries(formats_fuzz_targets PUBLIC tessera_tool_parts)
 add_library(formats_support STATIC support.c)
 foreach(library formats_fuzz_targets formats_support)
   target_link_libraries(${library} PUBLIC tess_test_settings tessera_offline
@@ -14,8 +12,9 @@ endforeach()
 add_library(formats_fuzz_entry OBJECT fuzz/entry.c)
 target_link_libraries(formats_fuzz_entry PUBLIC formats_fuzz_targets)
 if(TESSERA_FUZZ)
-  target_compile_options(tess_offline_objects PRIVATE -fsanitize=fuzzer-no-link)
-  target_compile_options(formats_fuzz_targets PRIVATE -fsanitize=fuzzer-no-link)
+  foreach(library tess_offline_objects tessera_tool_parts formats_fuzz_targets)
+    target_compile_options(${library} PRIVATE -fsanitize=fuzzer-no-link)
+  endforeach()
   add_executable(fuzz_formats)
   target_link_libraries(fuzz_formats PRIVATE formats_fuzz_entry -fsanitize=fuzzer)
 endif()
@@ -31,8 +30,9 @@ tess_add_suite(formats_load SOURCES load.c LIBRARIES tess_allocation_faults
                RANKS 1 3 6 STANDIN_RANKS 3)
 
 if(TARGET tessera-llama)
+  set(with_python [[test -n "$TESSERA_PYTHON" || exit 77 && exec "$TESSERA_PYTHON" "$@"]])
   tess_add_test(formats_export LABELS python
-                COMMAND sh -c "test -n \"$TESSERA_PYTHON\" || exit 77 && exec \"$TESSERA_PYTHON\" \"$@\"" sh
-                        ${CMAKE_CURRENT_SOURCE_DIR}/export.py $<TARGET_FILE:tessera_tool>
-                        $<TARGET_FILE:tessera-llama> ${MPIEXEC_EXECUTABLE})
+                COMMAND sh -c "${with_python}" sh ${CMAKE_CURRENT_SOURCE_DIR}/export.py
+                        $<TARGET_FILE:tessera_tool> $<TARGET_FILE:tessera-llama>
+                        ${MPIEXEC_EXECUTABLE})
 endif()

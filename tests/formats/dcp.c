@@ -156,8 +156,8 @@ static void the_cover_check_tells_tilings_from_all_else(void **state) {
         while (count < 12) {
             tess_box *box = &boxes[test_draw(&seed, count)].box;
             const int32_t dim = (int32_t)test_draw(&seed, 3);
-            const int64_t cut = test_draw(&seed, box->size[dim]);
-            if (cut == 0) continue;
+            if (box->size[dim] < 2) continue;
+            const int64_t cut = 1 + test_draw(&seed, box->size[dim] - 1);
             boxes[count++].box = tess_box_cut(box, dim, cut, box->size[dim]);
             box->size[dim] = cut;
         }

@@ -12,7 +12,7 @@
 static int count_refused_mutants(const fuzz_target *target, const uint8_t *seed, size_t bytes) {
     uint64_t random = bytes;
     int refused = 0;
-    for (int i = 0; i < MUTANTS; i++) {
+    for (int i = 0; i < MUTANTS && bytes > 0; i++) {
         const size_t kept = i % 4 ? bytes : 1 + (size_t)test_draw(&random, (int64_t)bytes);
         uint8_t *mutant = malloc(kept);
         if (!mutant) abort();

@@ -117,7 +117,7 @@ def write_dcp_oddities(out: Path) -> None:
     dcp.save({"app": {"model": model, **values}}, checkpoint_id=out / "dcp_oddities", no_dist=True)
 
 
-class Block(nn.Module):
+class Block(nn.Module):  # type: ignore[misc, unused-ignore]
     """Seven rows and three elements, so that FSDP's shards are uneven."""
 
     def __init__(self) -> None:
