@@ -47,6 +47,15 @@ WRAP(int, posix_fallocate, (int file, off_t offset, off_t bytes)) {
     return faked.no_shared_pages ? ENOSPC : __real_posix_fallocate(file, offset, bytes);
 }
 
+/* Their names where a dependency turns on 64-bit file offsets. */
+WRAP(void *, mmap64, (void *at, size_t bytes, int access, int flags, int file, off_t offset)) {
+    return __wrap_mmap(at, bytes, access, flags, file, offset);
+}
+
+WRAP(int, posix_fallocate64, (int file, off_t offset, off_t bytes)) {
+    return __wrap_posix_fallocate(file, offset, bytes);
+}
+
 WRAP(ssize_t, process_vm_readv,
      (pid_t pid, const struct iovec *local, unsigned long local_count, const struct iovec *remote,
       unsigned long remote_count, unsigned long flags)) {
