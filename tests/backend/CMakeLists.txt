@@ -29,7 +29,7 @@ tess_add_test(backend_collectives.mpi.5 RANKS 5 LABELS threads
 tess_add_suite(backend_cpu SOURCES cpu.c cpu_streams.c cpu_gemm.c wrappers.c buffers.c products.c
                RANKS 3 LABELS threads)
 foreach(name calloc posix_memalign mmap mmap64 posix_fallocate posix_fallocate64 process_vm_readv
-             pthread_create MPI_Comm_split_type MPI_Query_thread MPI_Isend
+             pthread_create MPI_Comm_split_type MPI_Comm_dup MPI_Query_thread MPI_Isend
              dnnl_primitive_create dnnl_primitive_execute)
   target_link_options(test_backend_cpu PRIVATE LINKER:--wrap=${name})
 endforeach()

@@ -7,7 +7,7 @@
 #include <sys/uio.h>
 #include <time.h>
 
-/* Open MPI leaks a little for each communicator of one rank. */
+/* A context that has failed keeps its communicators, since freeing them could block. */
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/lsan_interface.h>
 #define IGNORING_LEAKS(statement)                                                                  \
@@ -71,8 +71,12 @@ WRAP(int, pthread_create,
 }
 
 WRAP(int, MPI_Comm_split_type, (MPI_Comm comm, int type, int key, MPI_Info info, MPI_Comm *out)) {
-    if (!faked.two_hosts) return __real_MPI_Comm_split_type(comm, type, key, info, out);
-    IGNORING_LEAKS(const int code = MPI_Comm_split(comm, test_rank() % 2, key, out));
+    if (faked.two_hosts) return MPI_Comm_split(comm, test_rank() % 2, key, out);
+    return __real_MPI_Comm_split_type(comm, type, key, info, out);
+}
+
+WRAP(int, MPI_Comm_dup, (MPI_Comm comm, MPI_Comm *out)) {
+    IGNORING_LEAKS(const int code = __real_MPI_Comm_dup(comm, out));
     return code;
 }
 
