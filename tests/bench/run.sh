@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# What `./run bench` runs. Each benchmark prints Markdown tables; run them on an idle machine.
+#     run.sh BUILD_FOLDER [train | checkpoint | collectives | overhead | overlap] [ARGUMENT...]
+set -euo pipefail
+here=$(dirname "$0")
+build=$(realpath "$1")
+shift
+
+bench_train() {
+    "$TESSERA_PYTHON" "$here/train.py" --build "$build" --chart "$build/training.svg" "$@"
+}
+
+bench_checkpoint() (
+    folder=$(mktemp -d -p "$build")
+    trap 'rm -rf "$folder"' EXIT
+    "$TESSERA_PYTHON" "$here/checkpoint.py" --build "$build" --folder "$folder" "$@"
+    "$TESSERA_PYTHON" "$here/consolidate.py" --build "$build" --folder "$folder" "$@"
+)
+
+bench_collectives() {
+    mpirun -n 2 "$build/tests/bin/bench_collectives" "$@"
+}
+
+bench_overhead() {
+    "$build/tests/bin/bench_overhead" "$@"
+}
+
+bench_overlap() {
+    local model=$build/models/bench
+    [ -d "$model" ] || "$TESSERA_PYTHON" "$here/../oracle/make_llama.py" bench "$model"
+    "$here/overlap.sh" "$build" "$model" "$@"
+}
+
+if [ $# -eq 0 ]; then
+    for name in train checkpoint collectives overhead overlap; do
+        printf '\n## %s\n\n' "$name"
+        "bench_$name"
+    done
+elif declare -F "bench_$1" >/dev/null; then
+    "bench_$1" "${@:2}"
+else
+    sed -n '2,3s/^# //p' "$0" >&2
+    exit 2
+fi
