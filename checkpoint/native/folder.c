@@ -198,6 +198,9 @@ static tess_status check_shards_arrived(const char *folder, const tess_manifest 
 
 tess_status tess_folder_publish(tess_folder *folder, const tess_manifest *manifest) {
     TESS_TRY(check_shards_arrived(folder->path, manifest));
+    /* Whoever made the folder, a killed save perhaps, may not have made its name durable. */
+    const full_path parent = inside(folder->path, "..");
+    if (!folder->made && access(parent.text, R_OK) == 0) TESS_TRY(tess_io_sync_folder(parent.text));
     TESS_TRY(tess_io_sync_folder(folder->path));
     TESS_TRY(check_replaceable(folder->path, folder->overwrite));
     tess_io_listing listing;

@@ -87,6 +87,11 @@ tess_status tess_skeleton_index(const tess_manifest *manifest, bool virtual_data
                                 tess_skeleton *skeleton) {
     *skeleton = (tess_skeleton){
         .header = {.kind = TESS_HEADER_INDEX, .has_virtual_datasets = virtual_datasets}};
+    if (virtual_datasets && tess_manifest_box_count(manifest) > TESS_MAX_VIRTUAL_BOXES) {
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED,
+                         "%" PRId64 " boxes are too many for virtual datasets; the limit is %d",
+                         tess_manifest_box_count(manifest), TESS_MAX_VIRTUAL_BOXES);
+    }
     design d = {.manifest = manifest};
     return build(populate_index, &d, skeleton);
 }

@@ -7,6 +7,7 @@
 #include "checkpoint/native/manifest.h"
 
 #define TESS_DEFAULT_MAX_VIRTUAL_BOXES 50000
+#define TESS_MAX_VIRTUAL_BOXES (1 << 24) /* their mappings then take about 2 GiB */
 
 /* All zeros is an empty skeleton. */
 typedef struct tess_skeleton {

@@ -36,6 +36,7 @@ static tess_status check_arguments(preparation *p, const char *path, const tess_
     if (save->opts.max_virtual_boxes == 0) {
         save->opts.max_virtual_boxes = TESS_DEFAULT_MAX_VIRTUAL_BOXES;
     }
+    save->opts.max_virtual_boxes = tess_min(save->opts.max_virtual_boxes, TESS_MAX_VIRTUAL_BOXES);
     return tess_string_copy(path, &save->path);
 }
 

@@ -11,8 +11,8 @@ tess_add_test(checkpoint.8 RANKS 8 ENV TESSERA_TEST_FILTER=a_load_reads_only_its
 
 tess_add_suite(checkpoint_huge SOURCES huge.c states.c files.c RANKS 1 LABELS slow)
 
-tess_add_suite(checkpoint_format SOURCES format.c sample.c disk.c files.c OFFLINE
-               LIBRARIES tess_test_disk)
+tess_add_suite(checkpoint_format SOURCES format.c publishing.c tampering.c sample.c disk.c files.c
+               OFFLINE LIBRARIES tess_test_disk)
 
 tess_add_suite(checkpoint_faults SOURCES faults.c states.c disk.c files.c RANKS 1 2
                LIBRARIES tess_test_disk tess_allocation_faults)
@@ -28,3 +28,7 @@ tess_add_test(checkpoint_h5py LABELS python
               COMMAND sh -c [[test -n "$TESSERA_PYTHON" || exit 77 && "$TESSERA_PYTHON" "$@"]] sh
               ${CMAKE_CURRENT_SOURCE_DIR}/read_format.py $<TARGET_FILE:test_checkpoint_format>
               ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 4 $<TARGET_FILE:test_checkpoint_victim>)
+
+# These tests compute nothing, and idle kernel threads would only spin beside the writing ones.
+get_property(tests DIRECTORY PROPERTY TESTS)
+set_property(TEST ${tests} APPEND PROPERTY ENVIRONMENT TESSERA_THREADS=1)

@@ -1,39 +1,33 @@
 /* The format in one process: fixtures, partial reads, damaged and crafted files, and publishing.
  * With a folder as its argument it writes the sample there instead, for read_sample.py. */
-#include "checkpoint/io/draft.h"
+#include "tests/checkpoint/format.h"
 #include "checkpoint/native/checksum.h"
 #include "checkpoint/native/dense.h"
 #include "checkpoint/native/folder.h"
 #include "checkpoint/native/skeleton.h"
-#include "tests/checkpoint/disk.h"
-#include "tests/checkpoint/files.h"
-#include "tests/checkpoint/sample.h"
-#include "tests/support/offline.h"
 
-#include <errno.h>
 #include <stdio.h>
 #include <sys/resource.h>
-#include <sys/wait.h>
 #include <tessera/context.h>
 #include <unistd.h>
 #include <xxhash.h>
 
 #define FIXTURES TESTS_DIR "/checkpoint/fixtures/"
 
-static char folder[256];
-static path_text target; /* in the folder */
+char test_folder[256];
+path_text target;
 
 static int make_folder(void **state) {
     const char *root = getenv("TMPDIR");
-    snprintf(folder, sizeof folder, "%s/tessera-test-XXXXXX", root ? root : "/tmp");
-    if (!mkdtemp(folder)) return -1;
-    target = path_in(folder, "c");
+    snprintf(test_folder, sizeof test_folder, "%s/tessera-test-XXXXXX", root ? root : "/tmp");
+    if (!mkdtemp(test_folder)) return -1;
+    target = path_in(test_folder, "c");
     return 0;
 }
 
 static int remove_folder(void **state) {
     disk_stop();
-    remove_tree(folder);
+    remove_tree(test_folder);
     return 0;
 }
 
@@ -152,100 +146,6 @@ static void a_partial_read_is_verified(void **state) {
     tess_reader_release(&reader);
 }
 
-static void damage_is_noticed_or_harmless(const char *path, const char *file) {
-    const int64_t bytes = file_bytes(file);
-    int noticed = 0;
-    for (int64_t at = 0; at < bytes; at += at < 80 ? 3 : 61) {
-        assert_true(flip_bit(file, at));
-        const tess_status status = sample_check(path, 0);
-        if (status != TESS_OK && status != TESS_ERR_CORRUPT) fail_msg("%s", tess_error_message());
-        noticed += status != TESS_OK;
-        assert_true(flip_bit(file, at));
-    }
-    assert_true(noticed > 50);
-    for (int64_t left = bytes - 1; left > 0; left = left * 3 / 4) {
-        assert_int_equal(truncate(file, left), 0);
-        assert_int_equal(sample_check(path, 0), TESS_ERR_CORRUPT);
-    }
-}
-
-static void no_damage_gives_wrong_values(void **state) {
-    assert_ok(sample_write(target.text, TESS_FORMAT_SHARDED, 0));
-    damage_is_noticed_or_harmless(target.text, path_in(target.text, "index.h5").text);
-    assert_ok(sample_write(target.text, TESS_FORMAT_SHARDED, 0));
-    damage_is_noticed_or_harmless(target.text, find_file(target.text, "shard-*0.h5").text);
-    remove_tree(target.text);
-    assert_ok(sample_write(target.text, TESS_FORMAT_FULL, 0));
-    damage_is_noticed_or_harmless(target.text, target.text);
-}
-
-/* Writes a file with one word changed, and the checksums that would give that away put right. */
-static void craft(const char *file, const char *original, int64_t bytes, int64_t at, int64_t word) {
-    char *copy = memcpy(test_malloc((size_t)bytes), original, (size_t)bytes);
-    memcpy(copy + at, &word, sizeof word);
-    tess_header header;
-    memcpy(&header, copy, sizeof header);
-    for (int i = 0; header.kind != TESS_HEADER_SHARD && i < TESS_TABLE_COUNT; i++) {
-        tess_region *region = &header.regions[i];
-        if (region->offset < 0 || region->bytes < 0 || region->bytes > bytes - region->offset)
-            continue;
-        region->checksum = tess_checksum(copy + region->offset, region->bytes);
-    }
-    header.checksum = tess_checksum(&header, offsetof(tess_header, checksum));
-    memcpy(copy, &header, sizeof header);
-    assert_true(write_file(file, copy, bytes));
-    test_free(copy);
-}
-
-static tess_status verify_all(const char *path) {
-    tess_reader *reader;
-    TESS_TRY(tess_reader_create(path, NULL, &reader));
-    tess_status status = TESS_OK;
-    const tess_stored_tensor *tensor;
-    for (int64_t t = 0; status == TESS_OK && (tensor = tess_reader_tensor(reader, t)); t++) {
-        status = tess_reader_verify(reader, tensor->name);
-    }
-    tess_reader_release(&reader);
-    return status;
-}
-
-static void craft_each_word(const char *path, const char *file) {
-    static const int64_t words[] = {-1, 0, 9, 1 << 20, INT64_C(1) << 40, INT64_MAX, INT64_MIN};
-    const int64_t bytes = file_bytes(file);
-    char *original = test_malloc((size_t)bytes);
-    assert_true(read_file(file, original, bytes));
-    tess_header header;
-    memcpy(&header, original, sizeof header);
-    int refused = 0;
-    for (int i = -1; i < (header.kind == TESS_HEADER_SHARD ? 0 : TESS_TABLE_COUNT); i++) {
-        /* The header, and each table's first rows. */
-        const tess_region region = i < 0 ? (tess_region){16, 240} : header.regions[i];
-        for (int64_t at = 0; at + 8 <= tess_min(region.bytes, 240); at += 8) {
-            for (size_t k = 0; k < TESS_COUNT_OF(words); k++) {
-                craft(file, original, bytes, region.offset + at, words[k]);
-                const tess_status status = verify_all(path);
-                if (status != TESS_OK && status != TESS_ERR_CORRUPT)
-                    fail_msg("%s", tess_error_message());
-                refused += status != TESS_OK;
-            }
-        }
-    }
-    assert_true(refused > 50);
-    craft(file, original, bytes, offsetof(tess_header, version), 2);
-    assert_error(verify_all(path), TESS_ERR_UNSUPPORTED, "format version 2");
-    assert_true(write_file(file, original, bytes));
-    test_free(original);
-}
-
-static void crafted_files_get_a_message(void **state) {
-    assert_ok(sample_write(target.text, TESS_FORMAT_SHARDED, 0));
-    craft_each_word(target.text, path_in(target.text, "index.h5").text);
-    craft_each_word(target.text, find_file(target.text, "shard-*0.h5").text);
-    remove_tree(target.text);
-    assert_ok(sample_write(target.text, TESS_FORMAT_FULL, 0));
-    craft_each_word(target.text, target.text);
-}
-
 /* Changes the manifest of the checkpoint at `path`, and writes it back without virtual datasets. */
 static void rewrite_index(const char *path, void (*change)(tess_manifest *)) {
     const path_text index = path_in(path, "index.h5");
@@ -295,98 +195,67 @@ static void virtual_datasets_can_be_added_later(void **state) {
                  "not the index");
 }
 
+/* Makes a rank's file with a hole for its payload, but for a first element that is its rank. */
+static void write_hollow_shard(const tess_manifest *manifest, int32_t rank) {
+    tess_contents contents;
+    tess_skeleton skeleton;
+    tess_io_file file;
+    assert_ok(tess_manifest_contents(manifest, rank, INT64_MAX, &contents));
+    assert_ok(tess_skeleton_shard(manifest->id, rank, &contents, &skeleton));
+    assert_true(skeleton.image_bytes < 1 << 16);
+    assert_ok(
+        tess_io_open_output(target.text, tess_shard_name(manifest->id, rank).text, true, &file));
+    assert_ok(tess_skeleton_write(&skeleton, NULL, &file));
+    assert_ok(tess_io_write(&file, &rank, sizeof rank, skeleton.header.regions[TESS_I32].offset));
+    tess_io_close(&file);
+    tess_skeleton_free(&skeleton);
+    free(contents.places);
+}
+
+static void indices_may_pass_two_to_the_31st(void **state) {
+    const tess_layout layout = {TESS_SHAPE(19345706, 128), {TESS_SHARD(0)}};
+    const tess_shape mesh = TESS_SHAPE(8);
+    tess_catalog catalog = {0};
+    tess_manifest manifest;
+    tess_stored_box boxes[8];
+    for (int64_t rank = 0; rank < 8; rank++) {
+        boxes[rank].rank = rank;
+        assert_ok(tess_layout_shard(&layout, &mesh, &rank, NULL, &boxes[rank].box, NULL));
+    }
+    assert_ok(tess_catalog_set_mesh(&catalog, &mesh, NULL));
+    assert_ok(tess_catalog_add_tensor(&catalog, "w", TESS_I32, &layout.shape));
+    assert_ok(tess_manifest_describe(&manifest, &catalog));
+    assert_ok(tess_manifest_add_tiling(&manifest, &catalog.tensors[0], boxes, 8));
+
+    tess_folder save;
+    tess_skeleton index;
+    disk_start((disk_plan){.plain = true}); /* which reserves no space */
+    assert_ok(tess_folder_begin(target.text, manifest.id, false, &save));
+    for (int32_t rank = 0; rank < 8; rank++) write_hollow_shard(&manifest, rank);
+    assert_ok(tess_skeleton_index(&manifest, true, &index));
+    assert_ok(tess_skeleton_write_index(&index, &manifest, save.index));
+    assert_ok(tess_folder_publish(&save, &manifest));
+    tess_folder_close(&save, true);
+    tess_skeleton_free(&index);
+    tess_manifest_free(&manifest);
+    tess_catalog_clear(&catalog);
+
+    tess_reader *reader;
+    int32_t found[3];
+    const tess_reader_opts opts = TESS_READER_OPTS(.skip_checksums = true);
+    assert_ok(tess_reader_create(target.text, &opts, &reader));
+    assert_ok(tess_reader_read_range(reader, "w", TESS_I32, 2166719744 - 1, 3, found));
+    assert_true(found[0] == 0 && found[1] == 7 && found[2] == 0);
+    tess_reader_release(&reader);
+}
+
 static void names_cannot_leave_a_folder(void **state) {
     const char *names[] = {"", "/etc", "..", "../x", "a/../../x", "a//.."};
     tess_io_file file;
     for (size_t i = 0; i < TESS_COUNT_OF(names); i++) {
-        assert_error(tess_io_open(folder, names[i], &file), TESS_ERR_CORRUPT, "leads outside");
+        assert_error(tess_io_open(test_folder, names[i], &file), TESS_ERR_CORRUPT, "leads outside");
     }
-    assert_error(tess_io_open(folder, "..x/y..", &file), TESS_ERR_NOT_FOUND, "..x/y..");
-}
-
-/* Makes version `version` of what is at the target. */
-typedef tess_status publisher(int version);
-
-static tess_status publish_sharded(int version) {
-    return sample_write(target.text, TESS_FORMAT_SHARDED, version);
-}
-
-static tess_status publish_full(int version) {
-    return sample_write(target.text, TESS_FORMAT_FULL, version);
-}
-
-/* A whole folder in place of another, as the other formats publish. Version 0 only clears up. */
-static tess_status publish_draft(int version) {
-    tess_draft draft;
-    tess_status status = tess_draft_begin(target.text, true, true, &draft);
-    if (status == TESS_OK && version > 0) {
-        status = sample_write(path_in(draft.temporary, "inner").text, TESS_FORMAT_FULL, version);
-        if (status == TESS_OK) status = tess_draft_publish(&draft);
-    }
-    tess_draft_close(&draft);
-    return status;
-}
-
-/* Returns whether the call came. */
-static bool strike(publisher *publish, disk_plan plan) {
-    if (plan.fault != DISK_KILLS) {
-        disk_start(plan);
-        const tess_status status = publish(2);
-        const disk_record record = disk_stop();
-        assert_true(!record.published_unsynced && (status != TESS_OK || !record.left_unsynced));
-        assert_true((status == TESS_OK) == (!record.struck || record.struck_removal));
-        return record.struck;
-    }
-    const pid_t child = fork();
-    if (child == 0) {
-        disk_start(plan);
-        _exit(publish(2) != TESS_OK);
-    }
-    int result;
-    assert_true(child > 0 && waitpid(child, &result, 0) == child);
-    assert_true(WIFSIGNALED(result) ? WTERMSIG(result) == SIGKILL : WEXITSTATUS(result) == 0);
-    return WIFSIGNALED(result);
-}
-
-static void strike_each_call(publisher *publish, disk_plan plan) {
-    remove_tree(target.text);
-    assert_ok(publish(1));
-    for (plan.call = 0; strike(publish, plan); plan.call++) {
-        if (publish == publish_draft && plan.plain) assert_ok(publish(0));
-        const path_text path = publish == publish_draft ? path_in(target.text, "inner") : target;
-        if (sample_check(path.text, 1) != TESS_OK) assert_ok(sample_check(path.text, 2));
-        assert_ok(publish(1));
-        assert_int_equal(count_files(folder, "*"), 1);
-        assert_int_equal(count_files(path.text, "*"), publish == publish_sharded ? 5 : 0);
-    }
-    assert_true(plan.call > 10);
-}
-
-static void an_offline_writer_may_fail_or_die_at_any_call(void **state) {
-    strike_each_call(publish_full, (disk_plan){DISK_FAILS_ONCE, .error = ENOSPC});
-    strike_each_call(publish_full, (disk_plan){DISK_KILLS, .plain = true});
-    strike_each_call(publish_sharded, (disk_plan){DISK_FAILS_ONCE, .error = EIO, .plain = true});
-    strike_each_call(publish_draft, (disk_plan){DISK_KILLS});
-    strike_each_call(publish_draft, (disk_plan){DISK_KILLS, .plain = true});
-}
-
-static void a_live_save_is_not_taken_for_a_leftover(void **state) {
-    for (int plain = 0; plain < 2; plain++) {
-        tess_folder live;
-        disk_start((disk_plan){.plain = plain});
-        assert_ok(tess_folder_begin(target.text, 7, true, &live));
-        const path_text shard = path_in(target.text, tess_shard_name(7, 0).text);
-        assert_true(write_file(shard.text, "x", 1));
-        assert_ok(sample_write(target.text, TESS_FORMAT_SHARDED, 0));
-        /* Without locks it cannot be told from one, but then it can no longer publish. */
-        assert_int_equal(file_bytes(shard.text), plain ? -1 : 1);
-        if (plain)
-            assert_error(tess_folder_publish(&live, &(tess_manifest){7}), TESS_ERR_NOT_FOUND,
-                         "publish");
-        tess_folder_close(&live, true);
-        assert_ok(sample_check(target.text, 0));
-        assert_int_equal(count_files(target.text, "*"), 5);
-    }
+    assert_error(tess_io_open(test_folder, "..x/y..", &file), TESS_ERR_NOT_FOUND, "..x/y..");
 }
 
 static int write_samples(const char *path) {
@@ -413,6 +282,7 @@ int main(int argc, char **argv) {
         FOLDER_TEST(crafted_files_get_a_message),
         FOLDER_TEST(boxes_that_overlap_are_refused),
         FOLDER_TEST(virtual_datasets_can_be_added_later),
+        FOLDER_TEST(indices_may_pass_two_to_the_31st),
         FOLDER_TEST(names_cannot_leave_a_folder),
         FOLDER_TEST(an_offline_writer_may_fail_or_die_at_any_call),
         FOLDER_TEST(a_live_save_is_not_taken_for_a_leftover),

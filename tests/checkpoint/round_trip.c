@@ -394,6 +394,18 @@ void other_formats_load_into_shards(void **state) {
     EXPECT(shard_holds(&w, 2));
 }
 
+void large_indexes_go_without_virtual_datasets(void **state) {
+    tess_mesh *mesh = test_mesh(test_size(), 1);
+    const char *path = test_path("c");
+    const int64_t limits[] = {0, test_size(), TESS_VIRTUAL_OFF, test_size() > 1 ? 1 : -1};
+    for (int i = 0; i < 4; i++) {
+        bool added = false;
+        ALL_OK(save_version(mesh, path, i + 1, SAVE_OPTS(.max_virtual_boxes = limits[i])));
+        ON_RANK_0(tess_file_add_virtual_datasets(path, &added) == TESS_OK && added == (i >= 2));
+        ALL_TRUE(load_version(mesh, path) == i + 1);
+    }
+}
+
 void background_saves_reuse_their_buffer(void **state) {
     tess_mesh *mesh = test_mesh(test_size(), 1);
     tess_state_dict *dict = new_dict();

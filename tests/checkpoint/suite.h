@@ -21,6 +21,7 @@
     X(per_rank_state_returns_to_its_rank)                                                          \
     X(a_load_reads_only_its_share)                                                                 \
     X(other_formats_load_into_shards)                                                              \
+    X(large_indexes_go_without_virtual_datasets)                                                   \
     X(background_saves_reuse_their_buffer)                                                         \
     /* keys.c */                                                                                   \
     X(a_strict_load_reports_every_problem)                                                         \

@@ -1,0 +1,100 @@
+/* Files that were damaged by chance, or crafted to pass the checksums. */
+#include "checkpoint/native/checksum.h"
+#include "checkpoint/native/manifest.h"
+#include "tests/checkpoint/format.h"
+
+#include <unistd.h>
+
+static void damage_is_noticed_or_harmless(const char *path, const char *file) {
+    const int64_t bytes = file_bytes(file);
+    int noticed = 0;
+    for (int64_t at = 0; at < bytes; at += at < 80 ? 3 : 61) {
+        assert_true(flip_bit(file, at));
+        const tess_status status = sample_check(path, 0);
+        if (status != TESS_OK && status != TESS_ERR_CORRUPT) fail_msg("%s", tess_error_message());
+        noticed += status != TESS_OK;
+        assert_true(flip_bit(file, at));
+    }
+    assert_true(noticed > 50);
+    for (int64_t left = bytes - 1; left > 0; left = left * 3 / 4) {
+        assert_int_equal(truncate(file, left), 0);
+        assert_int_equal(sample_check(path, 0), TESS_ERR_CORRUPT);
+    }
+}
+
+void no_damage_gives_wrong_values(void **state) {
+    assert_ok(sample_write(target.text, TESS_FORMAT_SHARDED, 0));
+    damage_is_noticed_or_harmless(target.text, path_in(target.text, "index.h5").text);
+    assert_ok(sample_write(target.text, TESS_FORMAT_SHARDED, 0));
+    damage_is_noticed_or_harmless(target.text, find_file(target.text, "shard-*0.h5").text);
+    remove_tree(target.text);
+    assert_ok(sample_write(target.text, TESS_FORMAT_FULL, 0));
+    damage_is_noticed_or_harmless(target.text, target.text);
+}
+
+/* Writes a file with one word changed, and the checksums that would give that away put right. */
+static void craft(const char *file, const char *original, int64_t bytes, int64_t at, int64_t word) {
+    char *copy = memcpy(test_malloc((size_t)bytes), original, (size_t)bytes);
+    memcpy(copy + at, &word, sizeof word);
+    tess_header header;
+    memcpy(&header, copy, sizeof header);
+    for (int i = 0; header.kind != TESS_HEADER_SHARD && i < TESS_TABLE_COUNT; i++) {
+        tess_region *region = &header.regions[i];
+        if (region->offset < 0 || region->bytes < 0 || region->bytes > bytes - region->offset)
+            continue;
+        region->checksum = tess_checksum(copy + region->offset, region->bytes);
+    }
+    header.checksum = tess_checksum(&header, offsetof(tess_header, checksum));
+    memcpy(copy, &header, sizeof header);
+    assert_true(write_file(file, copy, bytes));
+    test_free(copy);
+}
+
+static tess_status verify_all(const char *path) {
+    tess_reader *reader;
+    TESS_TRY(tess_reader_create(path, NULL, &reader));
+    tess_status status = TESS_OK;
+    const tess_stored_tensor *tensor;
+    for (int64_t t = 0; status == TESS_OK && (tensor = tess_reader_tensor(reader, t)); t++) {
+        status = tess_reader_verify(reader, tensor->name);
+    }
+    tess_reader_release(&reader);
+    return status;
+}
+
+static void craft_each_word(const char *path, const char *file) {
+    static const int64_t words[] = {-1, 0, 9, 1 << 20, INT64_C(1) << 40, INT64_MAX, INT64_MIN};
+    const int64_t bytes = file_bytes(file);
+    char *original = test_malloc((size_t)bytes);
+    assert_true(read_file(file, original, bytes));
+    tess_header header;
+    memcpy(&header, original, sizeof header);
+    int refused = 0;
+    for (int i = -1; i < (header.kind == TESS_HEADER_SHARD ? 0 : TESS_TABLE_COUNT); i++) {
+        /* The header, and each table's first rows. */
+        const tess_region region = i < 0 ? (tess_region){16, 240} : header.regions[i];
+        for (int64_t at = 0; at + 8 <= tess_min(region.bytes, 240); at += 8) {
+            for (size_t k = 0; k < TESS_COUNT_OF(words); k++) {
+                craft(file, original, bytes, region.offset + at, words[k]);
+                const tess_status status = verify_all(path);
+                if (status != TESS_OK && status != TESS_ERR_CORRUPT)
+                    fail_msg("%s", tess_error_message());
+                refused += status != TESS_OK;
+            }
+        }
+    }
+    assert_true(refused > 50);
+    craft(file, original, bytes, offsetof(tess_header, version), 2);
+    assert_error(verify_all(path), TESS_ERR_UNSUPPORTED, "format version 2");
+    assert_true(write_file(file, original, bytes));
+    test_free(original);
+}
+
+void crafted_files_get_a_message(void **state) {
+    assert_ok(sample_write(target.text, TESS_FORMAT_SHARDED, 0));
+    craft_each_word(target.text, path_in(target.text, "index.h5").text);
+    craft_each_word(target.text, find_file(target.text, "shard-*0.h5").text);
+    remove_tree(target.text);
+    assert_ok(sample_write(target.text, TESS_FORMAT_FULL, 0));
+    craft_each_word(target.text, target.text);
+}
