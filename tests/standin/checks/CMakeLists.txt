@@ -1,5 +1,6 @@
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
-set(on_cuda TESSERA_TEST_DEVICE=cuda)
+set(on_cuda TESSERA_TEST_DEVICE=cuda
+            LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/failed_contexts.supp)
 
 add_executable(test_standin_rules rules.c)
 tess_add_standin_kernels(test_standin_rules kernels.cu)
