@@ -11,9 +11,13 @@ meshes=("1 1 1" "1 2 1" "1 1 2" "1 2 2" "1 3 1" "1 1 3" "2 2 1" "2 1 2")
 storages=(flat per-param)
 series=$scratch/series
 
+# A step's folder is a checkpoint from the moment that it has an index.
+published_folders() {
+    find "$series" -regex '.*/step-[0-9]+/index.h5' -printf '%h\n'
+}
+
 newest_step() {
-    { echo 0 && find "$series" -maxdepth 1 -regex '.*/step-[0-9]+' | sed 's/.*-//'; } |
-        sort -n | tail -n 1
+    { echo 0 && published_folders | sed 's/.*-//'; } | sort -n | tail -n 1
 }
 
 # Starts a run that resumes the series on a random mesh, and sets $launcher to its process.
@@ -48,7 +52,7 @@ check_run() {
     [ "$(newest_step)" -ge "$1" ] || fail "step $1 was published, and is gone"
     while read -r folder; do
         "$bin/tessera" verify "$folder" >/dev/null || fail "$folder is published but damaged"
-    done < <(find "$series" -maxdepth 1 -regex '.*/step-[0-9]+')
+    done < <(published_folders)
     cat "$scratch/run" - <<<"" >>"$scratch/interrupted"
 }
 
@@ -59,7 +63,7 @@ for ((round = 0; round < kills; round++)); do
     start 1000000
     interrupt
     check_run "$published"
-    if find "$series" -mindepth 1 -maxdepth 1 ! -regex '.*/step-[0-9]+' | grep -q .; then
+    if [ "$(find "$series" -mindepth 1 -maxdepth 1 | wc -l)" -gt "$(published_folders | wc -l)" ]; then
         in_a_save=$((in_a_save + 1))
     fi
 done
@@ -75,7 +79,7 @@ echo "$kills kills, $in_a_save of which left a save unfinished; ended at step $l
 same_losses "$scratch/reference" "$scratch/interrupted" 1e-4 || fail "the losses differ"
 
 mpirun -n 4 "${trainer[@]}" --dp 2 --tp 2 --steps 2000 --save "$scratch/long" --save-every 20 \
-    --keep 1 >"$scratch/run"
+    --keep 1 >"$scratch/run" 2>"$scratch/errors" || fail "$(cat "$scratch/errors")"
 for name in peak_rss_mb device_bytes host_bytes; do
     read -r early late < <(field $name "$scratch/run" | awk '$1 == 200 || $1 == 2000 { print $2 }' | xargs)
     echo "$name: $early at step 200, $late at step 2000"
