@@ -11,7 +11,7 @@ typedef struct tess_spool tess_spool;
 tess_status tess_spool_create(tess_spool **out);
 
 /* Drops what is still unwritten, and stops the threads. Call it before closing the files. */
-void tess_spool_release(tess_spool **spool);
+void tess_spool_release(tess_spool **handle);
 
 /* Queues a write; `data` is free on return. `file` stays open and in place until the next drain.
  * Queued writes must not overlap. The failure of an earlier write may be returned here. */

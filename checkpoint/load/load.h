@@ -50,7 +50,7 @@ tess_status tess_load_check_files(tess_load *load);
 
 /* Reads elements [begin, end) of a box, in its row-major order, into the transfer's next slab. */
 tess_status tess_load_slab(tess_load *load, const char *name, tess_dtype dtype, const tess_box *box,
-                           int64_t begin, int64_t end, char **slab);
+                           int64_t begin, int64_t end, char **out);
 
 /* This rank's entry of a stored value; NULL if it has none, or another number of ranks saved it. */
 const tess_stored_value *tess_load_value(const tess_load *load, const tess_stored_name *name);

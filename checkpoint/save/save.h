@@ -50,8 +50,8 @@ int64_t tess_save_staging_bytes(const tess_save *save);
  * nor the device, and may run on another thread. Local. */
 tess_status tess_save_stage(tess_save *save, char *staging);
 
-/* Writes this rank's files of a sharded save. Local; a tess_disk_work. */
-tess_status tess_save_write(void *save);
+/* Writes this rank's files of a sharded save. Local; a tess_disk_work on the save. */
+tess_status tess_save_write(void *user);
 
 /* Given the agreed result of tess_save_write: streams a full save, publishes, and applies `keep`.
  * Collective over `control`. */

@@ -110,6 +110,7 @@ static int note_rename(int result, const char *from, const char *to) {
 WRAP(int, open, const char *path, int flags, ...) {
     va_list arguments;
     va_start(arguments, flags);
+    // NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized): it misses the va_start above
     const int mode = flags & O_CREAT ? va_arg(arguments, int) : 0;
     va_end(arguments);
     if ((flags & O_EXCL) && fails("create", false)) return -1;

@@ -34,7 +34,7 @@ typedef struct disk_record {
     int64_t publications;
 } disk_record;
 
-void disk_start(disk_plan plan);
+void disk_start(disk_plan chosen);
 void disk_unblock(void);
 disk_record disk_stop(void);
 

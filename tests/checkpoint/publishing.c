@@ -46,7 +46,7 @@ static bool strike(publisher *publish, disk_plan plan) {
         disk_start(plan);
         _exit(publish(2) != TESS_OK);
     }
-    int result;
+    int result = 0;
     assert_true(child > 0 && waitpid(child, &result, 0) == child);
     assert_true(WIFSIGNALED(result) ? WTERMSIG(result) == SIGKILL : WEXITSTATUS(result) == 0);
     return WIFSIGNALED(result);
