@@ -108,6 +108,7 @@ static tess_status start(search *s, const tess_find_opts *opts, tess_found_check
         return TESS_FAIL(TESS_ERR_ARGUMENT, FINDING ": the folder is empty or an argument is NULL");
     }
     TESS_TRY(TESS_IMPORT(tess_find_opts, &s->opts, opts));
+    TESS_TRY(tess_reserved_check(s->opts.reserved, "tess_find_opts"));
     TESS_TRY(TESS_NEW(s->found, 1));
     s->found->step = -1;
     return TESS_OK;

@@ -62,8 +62,10 @@ static void fail_each_call(tess_mesh *mesh, scenario s, int32_t victim, disk_fau
 static void a_failure_of_any_call_loses_nothing(void **state) {
     tess_mesh *mesh = test_mesh(test_size(), 1);
     for (int bits = 0; bits < 8; bits++) {
+        /* One rank runs every combination, and more run every pair. */
+        if (test_size() > 1 && __builtin_parity((unsigned)bits)) continue;
         const scenario s = {bits & 1 ? TESS_FORMAT_FULL : TESS_FORMAT_SHARDED, bits & 2, bits & 4};
-        const disk_fault fault = s.background == s.series ? DISK_FAILS_ONCE : DISK_FAILS_FROM;
+        const disk_fault fault = s.background ? DISK_FAILS_ONCE : DISK_FAILS_FROM;
         for (int32_t victim = 0; victim < test_size(); victim++) {
             fail_each_call(mesh, s, victim, fault);
         }
