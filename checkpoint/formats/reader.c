@@ -71,6 +71,7 @@ tess_status tess_reader_create(const char *path, const tess_reader_opts *opts, t
     TESS_REQUIRE(path);
     tess_reader_opts settings;
     TESS_TRY(TESS_IMPORT(tess_reader_opts, &settings, opts));
+    TESS_TRY(tess_reserved_check(settings.reserved, "tess_reader_opts"));
     tess_reader *reader = NULL;
     TESS_TRY(TESS_NEW(reader, 1));
     tess_status status = tess_string_copy(path, &reader->path);

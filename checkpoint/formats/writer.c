@@ -177,6 +177,7 @@ tess_status tess_writer_add_value(tess_writer *writer, const char *name, int64_t
                                   const tess_value *value) {
     TESS_TRY(expect_stage(writer, DECLARING));
     TESS_REQUIRE(value);
+    TESS_TRY(tess_reserved_check(value->reserved, "tess_value"));
     return tess_catalog_add_value(&writer->plan.catalog, name, rank, value);
 }
 

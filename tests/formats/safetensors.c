@@ -207,6 +207,8 @@ static void wrong_requests_are_refused(void **state) {
                  "no memory");
     assert_null(tess_reader_tensor(reader, 1));
     assert_null(tess_reader_value(reader, 0));
+    const tess_reader_opts opts = TESS_READER_OPTS(.reserved = 1);
+    assert_error(tess_reader_create("file", &opts, &reader), TESS_ERR_UNSUPPORTED, "reserved");
 }
 
 int run_safetensors_tests(void) {

@@ -188,6 +188,8 @@ static void misuse_is_refused(void **state) {
                  "empty name");
     assert_error(tess_writer_add_file(writer, "tokenizer.json"), TESS_ERR_ARGUMENT,
                  "Hugging Face folder");
+    const tess_value value = {.kind = TESS_VALUE_INT, .reserved = 1};
+    assert_error(tess_writer_add_value(writer, "v", 0, &value), TESS_ERR_UNSUPPORTED, "reserved");
     assert_ok(tess_writer_add_tensor(writer, "a", TESS_F32, &grid));
     assert_ok(tess_writer_add_tensor(writer, "b", TESS_F32, &grid));
     assert_error(tess_writer_append(writer, "a", data, 1), TESS_ERR_STATE, "tess_writer_begin");
