@@ -66,6 +66,7 @@ tess_status tess_ext_set_layout(const tess_ext_call *call, const tess_ext_layout
     const tess_context *context = tess_mesh_context(call->mesh);
     tess_ext_layout imported;
     TESS_TRY(TESS_IMPORT(tess_ext_layout, &imported, layout));
+    TESS_TRY(tess_reserved_check(imported.reserved, "tess_ext_layout"));
     TESS_TRY(
         tess_ext_check_layout(&imported, tess_context_rank(context), tess_context_size(context)));
     binding->described = false;

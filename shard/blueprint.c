@@ -80,6 +80,7 @@ tess_status tess_blueprint_configure(tess_blueprint *plan, const tess_fsdp_opts 
                                      const tess_unit_opts *unit, int32_t shard_ranks,
                                      int32_t replicate_ranks) {
     tess_policy *policy = &plan->policy;
+    TESS_TRY(tess_reserved_check(unit->reserved, "tess_unit_opts"));
     TESS_TRY(resolve_policy(root, unit, policy));
     if (!policy->strategy) policy->strategy = replicate_ranks ? TESS_HYBRID_SHARD : TESS_FULL_SHARD;
     if (tess_blueprint_hybrid(plan) && !replicate_ranks)

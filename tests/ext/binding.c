@@ -130,7 +130,7 @@ static void expect_refusal(tess_mesh *mesh, tess_ext_layout layout, tess_box box
     layout.box_count = 1;
     ALL_OK(tess_extension_create(&hooks, &extension));
     EXPECT_ERROR(tess_ext_bind(extension, &(tess_ext_site){mesh, 0, -1}, "w", &layout, &binding),
-                 TESS_ERR_ARGUMENT, text);
+                 layout.reserved ? TESS_ERR_UNSUPPORTED : TESS_ERR_ARGUMENT, text);
     tess_extension_release(&extension);
 }
 
@@ -147,6 +147,7 @@ void malformed_layouts_are_refused(void **state) {
     expect_refusal(mesh, plain, (tess_box){2, .size = {2, 3}}, "does not fit");
     expect_refusal(mesh, plain, (tess_box){2, .replicas = 2, .size = {2, 3}, .stride = {3, 1}},
                    "replica_count is 0");
+    expect_refusal(mesh, (tess_ext_layout){.reserved = 1}, good, "reserved");
     expect_refusal(mesh, (tess_ext_layout){.opaque = 1}, good, "opaque layout has boxes");
     expect_refusal(mesh, (tess_ext_layout){.parts = halves, .part_count = 2}, good,
                    "outside [0, 1)");

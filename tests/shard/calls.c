@@ -114,6 +114,7 @@ static void a_bad_unit_is_refused_on_every_rank_and_leaves_no_trace(void **state
     expect_refusal(fsdp, good, (tess_unit_opts){.strategy = TESS_HYBRID_SHARD}, bad,
                    "needs a replicate_axis");
     expect_refusal(fsdp, good, (tess_unit_opts){.param_dtype = TESS_I8}, bad, "param_dtype");
+    expect_refusal(fsdp, good, (tess_unit_opts){.reserved = 1}, TESS_ERR_UNSUPPORTED, "reserved");
     expect_refusal(fsdp, good, (tess_unit_opts){.mesh = all_ranks()}, bad, "needs a shard_axis");
     expect_refusal(fsdp, plain_param("fine", SHAPE(1), NULL), (tess_unit_opts){0}, TESS_ERR_EXISTS,
                    "'fine'");
