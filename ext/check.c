@@ -5,6 +5,7 @@
 
 #include <malloc.h>
 #include <stdlib.h>
+#include <time.h>
 
 /* The probes count in f32. */
 #define MAX_SAMPLE_NUMEL (1 << 24)
@@ -12,6 +13,8 @@
 /* Enough calls that the smallest allocation in each stands out from the heap's own caching. */
 #define REPEATS 512
 #define SMALLEST_ALLOCATION_BYTES 16
+#define ROUNDS 8
+#define MAX_BUSY_PAUSES 2
 
 tess_status tess_trial_verdict(const tess_trial *trial, const char *hook, const char *rule,
                                tess_status status) {
@@ -25,25 +28,46 @@ tess_status tess_trial_verdict(const tess_trial *trial, const char *hook, const 
     return tess_group_agree(trial->everyone, status);
 }
 
-/* Heap and Tessera memory in use. A sanitizer's heap does not show, but has its own leak check. */
-static int64_t bytes_in_use(tess_context *context) {
+/* Heap and Tessera memory in use, modulo 2^32, which is all that glibc before 2.33 tells. A
+ * sanitizer's heap does not show, but has its own leak check. */
+static uint32_t bytes_in_use(tess_context *context) {
     tess_stats stats = TESS_STATS;
     tess_context_stats(context, &stats);
+    uint32_t bytes = (uint32_t)(stats.device_bytes + stats.host_bytes);
+#ifdef __GLIBC__
+#if __GLIBC_PREREQ(2, 33)
     const struct mallinfo2 heap = mallinfo2();
-    return (int64_t)(heap.uordblks + heap.hblkhd) + stats.device_bytes + stats.host_bytes;
+#else
+    const struct mallinfo heap = mallinfo();
+#endif
+    bytes += (uint32_t)heap.uordblks + (uint32_t)heap.hblkhd;
+#endif
+    return bytes;
 }
 
-/* Fails if memory grows with every call of `action`. */
+static int64_t growth_per_repeat(tess_context *context, uint32_t before) {
+    return (int32_t)(bytes_in_use(context) - before) / REPEATS;
+}
+
+/* Fails if memory grows with every call of `action`. The heap is shared with MPI's threads and the
+ * program's, so it must grow in every round of calls, and hardly ever in as long a pause. */
 static tess_status check_steady(const tess_trial *trial, tess_status (*action)(const tess_trial *),
                                 const char *what) {
     int64_t least = INT64_MAX;
-    /* Another thread may allocate meanwhile, but hardly in both rounds. */
-    for (int round = 0; round < 2; round++) {
-        const int64_t before = bytes_in_use(trial->context);
+    int busy_pauses = 0;
+    for (int round = 0; round < ROUNDS; round++) {
+        const double start = tess_clock_seconds();
+        uint32_t before = bytes_in_use(trial->context);
         for (int i = 0; i < REPEATS; i++) TESS_TRY(action(trial));
-        least = tess_min(least, (bytes_in_use(trial->context) - before) / REPEATS);
+        least = tess_min(least, growth_per_repeat(trial->context, before));
+        if (least < SMALLEST_ALLOCATION_BYTES) return TESS_OK;
+
+        const int64_t nanoseconds = (int64_t)((tess_clock_seconds() - start) * 1e9);
+        before = bytes_in_use(trial->context);
+        nanosleep(&(struct timespec){nanoseconds / 1000000000, nanoseconds % 1000000000}, NULL);
+        busy_pauses += growth_per_repeat(trial->context, before) >= SMALLEST_ALLOCATION_BYTES / 2;
+        if (busy_pauses > MAX_BUSY_PAUSES) return TESS_OK;
     }
-    if (least < SMALLEST_ALLOCATION_BYTES) return TESS_OK;
     return TESS_FAIL(TESS_ERR_MISMATCH, "%s leaves about %" PRId64 " bytes allocated", what, least);
 }
 

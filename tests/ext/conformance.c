@@ -5,7 +5,10 @@
 #include "tests/ext/suite.h"
 
 #include <malloc.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
+#include <time.h>
 
 static tess_status make_tensor(void *user, const tess_shape *shape, void **param) {
     *(tess_tensor *)user = (tess_tensor){NULL, TESS_F32, TESS_MEMORY_DEVICE, *shape};
@@ -230,11 +233,27 @@ static void forget_note(void *self, void *note) {
     forgotten = note;
 }
 
+static void free_forgotten(void) {
+    for (void *note = forgotten; note; note = forgotten) {
+        forgotten = *(void **)note;
+        free(note);
+    }
+}
+
 static tess_status give_param_as_note(void *self, const tess_ext_call *call, void *param,
                                       tess_tensor *local, void **note) {
     *local = *(tess_tensor *)param;
     *note = param;
     return TESS_OK;
+}
+
+/* False where a sanitizer has replaced the heap. */
+static bool heap_shows(void) {
+#if __GLIBC_PREREQ(2, 33)
+    return mallinfo2().uordblks != 0;
+#else
+    return mallinfo().uordblks != 0;
+#endif
 }
 
 void the_check_sees_notes_leaked_on_the_heap(void **state) {
@@ -248,12 +267,49 @@ void the_check_sees_notes_leaked_on_the_heap(void **state) {
                  "gives a note, but the slot is NULL");
     tess_extension_release(&extension);
 
-    const size_t before = mallinfo2().uordblks;
-    test_host(4096);
-    if (mallinfo2().uordblks == before) return; /* a sanitizer has replaced the heap */
+    if (!heap_shows()) return;
     expect_verdict(mesh, (tess_ext_hooks){.free_note = forget_note}, "no leaked notes");
-    for (void *note = forgotten; note; note = forgotten) {
-        forgotten = *(void **)note;
-        free(note);
+    free_forgotten();
+}
+
+static atomic_bool hoarding;
+
+static void *hoard(void *unused) {
+    const struct timespec pause = {.tv_nsec = 20000};
+    for (int i = 0; i < 4096 && hoarding; i++) {
+        void *block = malloc(1 << 15);
+        if (block) forget_note(NULL, block);
+        nanosleep(&pause, NULL);
     }
+    return NULL;
+}
+
+/* Sound, but it gives other threads time to run during every round of the check. */
+static tess_status view_slowly(void *self, const tess_ext_call *call, tess_view_kind kind,
+                               tess_tensor *local, void **param) {
+    static int calls;
+    if (++calls % 128 == 0) nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL);
+    *param = local;
+    return TESS_OK;
+}
+
+static void keep_note(void *self, void *note) {}
+
+void the_check_does_not_blame_hooks_for_another_threads_memory(void **state) {
+    tess_tensor tensor;
+    const tess_ext_samples samples = TESS_EXT_SAMPLES(.make = make_tensor, .user = &tensor);
+    const tess_ext_hooks hooks =
+        TESS_EXT_HOOKS(.pre_flatten_transform = give_param_as_note,
+                       .post_unflatten_transform = view_slowly, .free_note = keep_note);
+    tess_extension *extension = NULL;
+    tess_mesh *mesh = square_mesh();
+    pthread_t thread;
+    ALL_OK(tess_extension_create(&hooks, &extension));
+    hoarding = true;
+    const bool started = EXPECT(pthread_create(&thread, NULL, hoard, NULL) == 0);
+    EXPECT_OK(tess_ext_check(extension, mesh, "dp", &samples));
+    hoarding = false;
+    if (started) pthread_join(thread, NULL);
+    free_forgotten();
+    tess_extension_release(&extension);
 }

@@ -48,6 +48,7 @@ int main(void) {
         RANK_TEST(the_example_extensions_conform),
         RANK_TEST(the_check_names_the_hook_and_the_rule),
         RANK_TEST(the_check_sees_notes_leaked_on_the_heap),
+        RANK_TEST(the_check_does_not_blame_hooks_for_another_threads_memory),
         RANK_TEST(opaque_storage_has_ordinary_tensors_in_its_state_dicts),
         RANK_TEST(partial_gradients_are_summed_over_the_layouts_replicas),
         RANK_TEST(replicated_kv_heads_count_once_in_the_norm),
