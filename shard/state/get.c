@@ -12,7 +12,8 @@ static tess_status add_entries(tess_state_dict *dict, const tess_state_item *ite
         TESS_TRY(tess_state_add_part(dict, item->names[part], tensor, part, owner));
     }
     for (int32_t n = item->part_count; n < item->name_count; n++) {
-        TESS_TRY(tess_state_dict_add_alias(dict, item->names[n], item->names[0]));
+        TESS_TRY(
+            tess_state_dict_add_alias(dict, item->names[n], item->names[n % item->part_count]));
     }
     return TESS_OK;
 }

@@ -3,9 +3,10 @@
 #include "dtensor/core/util.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <tessera/ops.h>
 
-static tess_status add_item(tess_state_items *list, const tess_param *param, int32_t extra_names,
+static tess_status add_item(tess_state_items *list, const tess_param *param, int32_t aliases,
                             tess_state_item **out) {
     const tess_param_info *info = tess_param_describe(param);
     const tess_ext_call *call = &info->binding->call;
@@ -15,7 +16,7 @@ static tess_status add_item(tess_state_items *list, const tess_param *param, int
                               .info = info,
                               .group = tess_mesh_group(call->mesh),
                               .part_count = (int32_t)tess_max(1, call->layout->part_count)};
-    item->name_count = item->part_count + extra_names;
+    item->name_count = item->part_count * (1 + aliases);
     TESS_TRY(TESS_NEW(item->names, item->name_count));
     list->count++;
     *out = item;
@@ -28,21 +29,41 @@ static const char *part_name(const tess_param_info *info, int32_t part) {
                                                               : info->name;
 }
 
+/* What a part is called under a tied name: "b.qkv.weight", tied to "a.qkv.weight", calls that one's
+ * part "a.q.weight" "b.q.weight". */
+static tess_status name_tied_part(const char *prefix, const char *owner, const char *alias,
+                                  const char *part, char **out) {
+    size_t owner_head = strlen(owner), alias_head = strlen(alias);
+    while (owner_head > 0 && alias_head > 0 && owner[owner_head - 1] == alias[alias_head - 1]) {
+        owner_head--;
+        alias_head--;
+    }
+    if (strncmp(part, owner, owner_head) != 0) {
+        return tess_string_format(out, "%s%s.%s", prefix, alias, part);
+    }
+    return tess_string_format(out, "%s%.*s%s", prefix, (int)alias_head, alias, part + owner_head);
+}
+
+static tess_status name_model_item(tess_state_item *item, const char *prefix, int32_t n) {
+    const tess_param_info *info = item->info;
+    const char *part = part_name(info, n % item->part_count);
+    char **name = &item->names[n];
+    if (n < item->part_count) return tess_string_format(name, "%s%s", prefix, part);
+    const char *alias = info->aliases[n / item->part_count - 1];
+    if (item->part_count == 1) return tess_string_format(name, "%s%s", prefix, alias);
+    return name_tied_part(prefix, info->name, alias, part, name);
+}
+
 tess_status tess_state_list_model(const tess_fsdp *fsdp, const char *prefix,
                                   tess_state_items *list) {
     for (int32_t i = 0; i < tess_fsdp_param_count(fsdp); i++) {
         const tess_param *param = tess_fsdp_param(fsdp, i);
         const tess_param_info *info = tess_param_describe(param);
-        const bool fused = info->binding->call.layout->part_count > 1;
         tess_state_item *item = NULL;
-        TESS_TRY(add_item(list, param, fused ? 0 : info->alias_count, &item));
+        TESS_TRY(add_item(list, param, info->alias_count, &item));
         item->live = &info->shard;
         item->data = info->shard_data;
-        for (int32_t n = 0; n < item->name_count; n++) {
-            const char *name =
-                n < item->part_count ? part_name(info, n) : info->aliases[n - item->part_count];
-            TESS_TRY(tess_string_format(&item->names[n], "%s%s", prefix, name));
-        }
+        for (int32_t n = 0; n < item->name_count; n++) TESS_TRY(name_model_item(item, prefix, n));
     }
     return TESS_OK;
 }

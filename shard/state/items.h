@@ -13,7 +13,7 @@ typedef struct tess_state_item {
     const tess_sharded_tensor *live;
     void *data;  /* the contiguous elements behind `live` */
     bool scalar; /* an optimizer's, which no extension sees */
-    /* One name for each part, and then, if it has only one, the names that are tied to it. */
+    /* One name for each part, and as many again for each name that is tied to it. */
     char **names;
     int32_t part_count, name_count;
 } tess_state_item;

@@ -90,7 +90,7 @@ static tess_status look_up_items(matcher *m) {
         const tess_state_item *item = &m->list->items[i];
         for (int32_t n = 0; n < item->name_count; n++) {
             const tess_state_tensor *entry = tess_state_find_tensor(m->dict, item->names[n]);
-            tess_state_match *match = &m->matches[first + (n < item->part_count ? (size_t)n : 0)];
+            tess_state_match *match = &m->matches[first + (size_t)(n % item->part_count)];
             if (entry) m->known[m->known_count++] = entry;
             if (!match->entry) match->entry = entry;
         }

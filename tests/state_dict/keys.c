@@ -129,3 +129,39 @@ void an_incomplete_tensor_is_refused(void **state) {
               "model/norm: the ranks' pieces hold only");
     model_release(&m);
 }
+
+void the_parts_of_a_tied_fused_weight_have_aliases(void **state) {
+    const tess_part parts[] = {{"enc.q.w", 4, 1, 1, 0}, {"enc.k.w", 2, 1, 1, 1}};
+    const tess_layout layout = {TESS_SHAPE(6, 3), .parts = parts, .part_count = 2};
+    const tess_fsdp_opts opts = TESS_FSDP_OPTS(.extension = tess_extension_dtensor());
+    tess_mesh *mesh = test_mesh(test_size(), 1);
+    tess_dtensor *weight = NULL;
+    tess_fsdp *fsdp = NULL;
+    tess_state_dict *live = NULL, *copy = NULL;
+    ALL_OK(tess_dtensor_create(mesh, &layout, TESS_F32, NULL, &weight));
+    const tess_param_spec specs[] = {TESS_PARAM_SPEC(.name = "enc.qk.w", .param = weight),
+                                     TESS_PARAM_SPEC(.name = "decoder.qk.w", .tied_to = "enc.qk.w"),
+                                     TESS_PARAM_SPEC(.name = "other", .tied_to = "enc.qk.w")};
+    ALL_OK(tess_fsdp_create(mesh, "dp", &opts, &fsdp));
+    ALL_OK(tess_fsdp_add_unit(fsdp, "unit", specs, 3, NULL, NULL));
+    ALL_OK(tess_state_dict_create(test_context(), NULL, &live));
+    ALL_OK(tess_state_dict_create(
+        test_context(), &(tess_state_dict_opts)TESS_STATE_DICT_OPTS(.kind = TESS_STATE_FULL),
+        &copy));
+    ALL_OK(tess_fsdp_get_state_dict(fsdp, live));
+    ALL_OK(tess_fsdp_get_state_dict(fsdp, copy));
+    const tess_sharded_tensor *k = tess_state_dict_find(live, "model/enc.k.w");
+    EXPECT(tess_state_dict_count(live) == 2 && k);
+    EXPECT(tess_state_dict_find(live, "model/decoder.k.w") == k);
+    EXPECT(tess_state_dict_find(live, "model/other.enc.k.w") == k);
+
+    fill_pattern(copy, 3);
+    EXPECT_OK(tess_state_dict_remove(copy, "model/decoder.k.w"));
+    EXPECT_OK(tess_state_dict_rename(copy, "model/enc.k.w", "model/decoder.k.w"));
+    ALL_OK(tess_fsdp_set_state_dict(fsdp, copy, NULL));
+    expect_pattern(live, 3);
+    tess_state_dict_release(&copy);
+    tess_state_dict_release(&live);
+    tess_fsdp_release(&fsdp);
+    tess_dtensor_release(&weight);
+}

@@ -19,6 +19,7 @@ int main(void) {
         RANK_TEST(strict_setting_names_what_does_not_fit_and_changes_nothing),
         RANK_TEST(lenient_setting_reports_and_keeps_the_rest),
         RANK_TEST(a_tied_weight_is_found_under_either_name),
+        RANK_TEST(the_parts_of_a_tied_fused_weight_have_aliases),
         RANK_TEST(optimizer_state_is_keyed_by_index_and_rekeyed),
         RANK_TEST(prefixes_keep_two_models_apart),
         RANK_TEST(an_incomplete_tensor_is_refused),

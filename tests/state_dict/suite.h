@@ -26,6 +26,7 @@ void every_failed_allocation_is_reported(void **state);
 void strict_setting_names_what_does_not_fit_and_changes_nothing(void **state);
 void lenient_setting_reports_and_keeps_the_rest(void **state);
 void a_tied_weight_is_found_under_either_name(void **state);
+void the_parts_of_a_tied_fused_weight_have_aliases(void **state);
 void optimizer_state_is_keyed_by_index_and_rekeyed(void **state);
 void prefixes_keep_two_models_apart(void **state);
 void an_incomplete_tensor_is_refused(void **state);
