@@ -118,18 +118,34 @@ static tess_status close_forward(const tess_unit *unit) {
     return entered ? stop_lingering(arena) : TESS_OK;
 }
 
-tess_status tess_unit_pre_forward(tess_unit *unit) {
-    if (unit && unit->block->bracket == TESS_BRACKET_BACKWARD) {
+/* The backward bracket has gathered all but the members that are sharded_in_backward. */
+static tess_status open_recomputation(const tess_unit *unit) {
+    const tess_units *needs = &unit->block->needs;
+    tess_status status = TESS_OK;
+    count_users(unit->block, TESS_BRACKET_RECOMPUTE, 1);
+    for (int32_t i = 0; i < needs->count && status == TESS_OK; i++)
+        status = tess_weights_gather(needs->items[i], false);
+    if (status == TESS_OK)
         begin_bracket(unit, TESS_BRACKET_RECOMPUTE);
-        return TESS_OK;
-    }
+    else
+        count_users(unit->block, TESS_BRACKET_RECOMPUTE, -1);
+    return status;
+}
+
+static void close_recomputation(const tess_unit *unit) {
+    count_users(unit->block, TESS_BRACKET_RECOMPUTE, -1);
+    end_bracket(unit, TESS_BRACKET_BACKWARD);
+}
+
+tess_status tess_unit_pre_forward(tess_unit *unit) {
+    if (unit && unit->block->bracket == TESS_BRACKET_BACKWARD) return open_recomputation(unit);
     TESS_TRY(expect_bracket(unit, TESS_BRACKET_NONE, __func__));
     return open_bracket(unit, TESS_BRACKET_FORWARD);
 }
 
 tess_status tess_unit_post_forward(tess_unit *unit) {
     if (unit && unit->block->bracket == TESS_BRACKET_RECOMPUTE) {
-        end_bracket(unit, TESS_BRACKET_BACKWARD);
+        close_recomputation(unit);
         return TESS_OK;
     }
     TESS_TRY(expect_bracket(unit, TESS_BRACKET_FORWARD, __func__));
@@ -247,8 +263,7 @@ tess_status tess_fsdp_reset(tess_fsdp *fsdp) {
     TESS_TRY(tess_fsdp_check_ready(fsdp, __func__));
     for (int32_t i = 0; i < fsdp->units.count; i++) {
         const tess_unit *unit = fsdp->units.items[i];
-        if (unit->block->bracket == TESS_BRACKET_RECOMPUTE)
-            end_bracket(unit, TESS_BRACKET_BACKWARD);
+        if (unit->block->bracket == TESS_BRACKET_RECOMPUTE) close_recomputation(unit);
         if (unit->block->bracket == TESS_BRACKET_NONE) continue;
         count_users(unit->block, unit->block->bracket, -1);
         end_bracket(unit, TESS_BRACKET_NONE);

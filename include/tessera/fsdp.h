@@ -170,7 +170,8 @@ TESS_API const char *tess_param_name(const tess_param *param);
 TESS_API const tess_sharded_tensor *tess_param_shard(const tess_param *param);
 
 /* Gathers the unit, unless it was prefetched or kept, and prefetches the units that followed it in
- * the previous pass. Inside the unit's backward bracket, for recomputation, it gathers nothing. */
+ * the previous pass. Inside the unit's backward bracket, for recomputation, it gathers only what
+ * sharded_in_backward left out. */
 TESS_API tess_status tess_unit_pre_forward(tess_unit *unit);
 
 /* Closes the bracket, and reshards as reshard_after_forward says. If the unit's backward bracket

@@ -342,6 +342,30 @@ static void summoned_parameters_are_whole_and_can_be_written_back(void **state) 
     tess_fsdp_release(&fsdp);
 }
 
+static void recomputing_gathers_what_backward_left_sharded(void **state) {
+    const tess_param_spec spec = plain_param("table", SHAPE(5), count_up(5));
+    const tess_unit_opts opts = TESS_UNIT_OPTS(.sharded_in_backward = true);
+    tess_fsdp *fsdp = NULL;
+    tess_unit *unit = NULL;
+    tess_view view;
+    ALL_OK(tess_fsdp_create(all_ranks(), "dp", NULL, &fsdp));
+    ALL_OK(tess_fsdp_add_unit(fsdp, "embed", &spec, 1, &opts, &unit));
+    ALL_OK(tess_fsdp_prepare(fsdp));
+    tess_param *table = tess_unit_param(unit, 0);
+    run_forward(unit);
+    ALL_OK(tess_unit_reshard(unit));
+    ALL_OK(tess_unit_pre_backward(unit));
+    ALL_OK(tess_unit_pre_forward(unit));
+    ALL_OK(tess_param_value(table, &view));
+    expect_tensor(&view.local, count_up(5));
+    ALL_OK(tess_unit_post_forward(unit));
+    EXPECT_ERROR(tess_param_value(table, &view), TESS_ERR_STATE, "in backward");
+    ALL_OK(tess_unit_pre_forward(unit));
+    ALL_OK(tess_fsdp_reset(fsdp));
+    EXPECT_ERROR(tess_param_value(table, &view), TESS_ERR_STATE, "outside any bracket");
+    tess_fsdp_release(&fsdp);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         RANK_TEST(calls_out_of_order_name_the_unit_and_its_state),
@@ -353,6 +377,7 @@ int main(void) {
         RANK_TEST(deferred_parameters_are_filled_shard_by_shard),
         RANK_TEST(resharding_can_change_between_passes),
         RANK_TEST(summoned_parameters_are_whole_and_can_be_written_back),
+        RANK_TEST(recomputing_gathers_what_backward_left_sharded),
     };
     return RUN_RANK_TESTS(tests);
 }
