@@ -7,7 +7,7 @@
 #define FLAT_ALIGNMENT 8
 
 /* One buffer is computed into while the other is reduced. */
-#define GRADIENT_SLOTS 2
+#define DEFAULT_GRADIENT_BUFFERS 2
 
 /* Keeps every sum of a unit's byte sizes far from overflow. */
 #define MAX_UNIT_NUMEL (INT64_C(1) << 56)
@@ -59,6 +59,10 @@ tess_status tess_fsdp_opts_import(const tess_fsdp_opts *theirs, tess_fsdp_opts *
     TESS_TRY(TESS_IMPORT(tess_fsdp_opts, ours, theirs));
     TESS_TRY(resolve_policy(ours, &no_overrides, &policy));
     TESS_TRY(check_choice("backward_prefetch", ours->backward_prefetch, TESS_BACKWARD_NONE));
+    TESS_TRY(tess_reserved_check(ours->reserved, "tess_fsdp_opts"));
+    if (ours->gradient_buffers < 0)
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "gradient_buffers is %d", ours->gradient_buffers);
+    ours->gradient_buffers = either(ours->gradient_buffers, DEFAULT_GRADIENT_BUFFERS);
     if (ours->prefetch_depth < TESS_PREFETCH_OFF)
         return TESS_FAIL(TESS_ERR_ARGUMENT, "prefetch_depth is %d", ours->prefetch_depth);
     ours->prefetch_depth =
@@ -262,7 +266,7 @@ static void add_borrower(tess_pool_size *pool, int64_t bytes, int64_t most_slots
 }
 
 tess_status tess_arena_size_add(tess_arena_size *size, const tess_blueprint *plan,
-                                int32_t prefetch_depth, int32_t *lane) {
+                                const tess_fsdp_opts *root, int32_t *lane) {
     int32_t i = 0;
     while (i < size->lane_count &&
            (size->lanes[i].level != plan->level || size->lanes[i].lane != plan->lane))
@@ -278,9 +282,9 @@ tess_status tess_arena_size_add(tess_arena_size *size, const tess_blueprint *pla
     const bool local = tess_blueprint_local(plan);
     if (demand.gather_bytes >= 0 && !demand.keeps_gathered)
         add_borrower(&size->lanes[i].gather, demand.gather_bytes,
-                     local ? 1 : 1 + (int64_t)prefetch_depth);
+                     local ? 1 : 1 + (int64_t)root->prefetch_depth);
     if (demand.gradient_bytes >= 0 && !demand.keeps_gradient)
-        add_borrower(&size->lanes[i].gradient, demand.gradient_bytes, GRADIENT_SLOTS);
+        add_borrower(&size->lanes[i].gradient, demand.gradient_bytes, root->gradient_buffers);
     size->upload_bytes = tess_max(size->upload_bytes, demand.upload_bytes);
     size->bounce_bytes = tess_max(size->bounce_bytes, demand.bounce_bytes);
     return TESS_OK;

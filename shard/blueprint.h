@@ -184,6 +184,6 @@ typedef struct tess_arena_size {
 
 /* Makes room for a unit, and gives the number of its lane. */
 tess_status tess_arena_size_add(tess_arena_size *size, const tess_blueprint *plan,
-                                int32_t prefetch_depth, int32_t *lane);
+                                const tess_fsdp_opts *root, int32_t *lane);
 
 #endif

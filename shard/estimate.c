@@ -102,7 +102,7 @@ static void add_traffic(const tess_blueprint *plan, bool last, tess_fsdp_costs *
         2 * (plan->grads.shard * reduce_bytes) * (plan->replicas - 1) / plan->replicas;
 }
 
-static tess_status add_up(sketch *units, int32_t count, int32_t prefetch_depth,
+static tess_status add_up(sketch *units, int32_t count, const tess_fsdp_opts *root,
                           tess_fsdp_costs *costs) {
     tess_nesting nesting = {0};
     for (int32_t i = 0; i < count; i++) tess_nesting_count(&nesting, &units[i].plan);
@@ -115,7 +115,7 @@ static tess_status add_up(sketch *units, int32_t count, int32_t prefetch_depth,
     for (int32_t i = 0, lane = 0; i < count && status == TESS_OK; i++) {
         add_memory(&units[i].plan, costs);
         add_traffic(&units[i].plan, units[i].leader == last, costs);
-        status = tess_arena_size_add(&arena, &units[i].plan, prefetch_depth, &lane);
+        status = tess_arena_size_add(&arena, &units[i].plan, root, &lane);
     }
     for (int32_t i = 0; i < arena.lane_count; i++)
         costs->arena_bytes += arena.lanes[i].gather.bytes * arena.lanes[i].gather.slots +
@@ -140,7 +140,7 @@ tess_status tess_fsdp_estimate(const tess_unit_outline *units, int32_t count,
     for (int32_t i = 0; i < count && status == TESS_OK; i++)
         status =
             tess_error_wrap(draw(sketches, i, TESS_SIZED_ITEM(units, i), &root), "outline %d", i);
-    if (status == TESS_OK) status = add_up(sketches, count, root.prefetch_depth, &ours);
+    if (status == TESS_OK) status = add_up(sketches, count, &root, &ours);
     if (status == TESS_OK) tess_opts_export(costs, &ours, sizeof ours);
     for (int32_t i = 0; i < count; i++) tess_blueprint_clear(&sketches[i].plan);
     free(sketches);

@@ -56,6 +56,7 @@ tess_status tess_fsdp_create(tess_mesh *mesh, const char *axis, const tess_fsdp_
     if (status == TESS_OK) {
         digest = tess_digest_string(digest, axis);
         digest = tess_digest_int(digest, fsdp->opts.prefetch_depth);
+        digest = tess_digest_int(digest, fsdp->opts.gradient_buffers);
         digest = tess_digest_int(digest, fsdp->opts.backward_prefetch);
     }
     status = tess_mesh_agree(mesh, status, digest, __func__);
@@ -148,8 +149,7 @@ static tess_status plan_root(tess_fsdp *fsdp) {
     }
     for (int32_t i = 0; i < fsdp->units.count; i++) {
         tess_unit *unit = fsdp->units.items[i];
-        TESS_TRY(tess_arena_size_add(&fsdp->arena->size, &unit->plan, fsdp->opts.prefetch_depth,
-                                     &unit->lane));
+        TESS_TRY(tess_arena_size_add(&fsdp->arena->size, &unit->plan, &fsdp->opts, &unit->lane));
         TESS_TRY(reserve_own_buffers(unit));
     }
     return tess_arena_allocate(fsdp->arena);

@@ -80,7 +80,9 @@ typedef struct tess_fsdp_opts {
     tess_extension *extension;
     int32_t prefetch_depth; /* blocks gathered ahead of the running one; default 1 */
     tess_backward_prefetch backward_prefetch;
-    tess_fsdp *share; /* a root whose streams and arena this one uses too */
+    tess_fsdp *share;         /* a root whose streams and arena this one uses too */
+    int32_t gradient_buffers; /* whole gradients being written or reduced at once; default 2 */
+    int32_t reserved;
 } tess_fsdp_opts;
 #define TESS_FSDP_OPTS(...) TESS_SIZED(tess_fsdp_opts, __VA_ARGS__)
 

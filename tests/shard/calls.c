@@ -109,6 +109,9 @@ static void a_bad_unit_is_refused_on_every_rank_and_leaves_no_trace(void **state
     ALL_ERROR(tess_fsdp_create(all_ranks(), "dp",
                                &(tess_fsdp_opts)TESS_FSDP_OPTS(.replicate_axis = "dp"), &fsdp),
               bad, "both shard and replicate");
+    ALL_ERROR(tess_fsdp_create(all_ranks(), "dp",
+                               &(tess_fsdp_opts)TESS_FSDP_OPTS(.gradient_buffers = -1), &fsdp),
+              bad, "gradient_buffers is -1");
     ALL_OK(tess_fsdp_create(all_ranks(), "dp", NULL, &fsdp));
 
     expect_refusal(fsdp, good, (tess_unit_opts){.strategy = TESS_HYBRID_SHARD}, bad,

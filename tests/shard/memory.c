@@ -122,6 +122,15 @@ static void full_shard_stays_within_its_bound(void **state) {
         EXPECT((double)found.device_peak <= 1.1 * (bound + 4 * (root - 2 * unit)));
         EXPECT(found.allocations == 0);
 
+        /* With one buffer for the layers it holds on the narrowest reading too: the root unit
+         * without its gradient, and two gradient buffers of a layer's size. */
+        tess_fsdp_opts frugal = opts;
+        frugal.gradient_buffers = 1;
+        const measured less = measure(frugal, 1, true);
+        EXPECT((double)less.device_peak <= 1.1 * (bound - root * 4) && less.allocations == 0);
+        if (test_size() > 1)
+            EXPECT_NEAR((double)(found.device_peak - less.device_peak), unit * 4, 0.05 * unit * 4);
+
         /* Without nesting the table is simply the largest unit. */
         EXPECT((double)measure(opts, 1, false).device_peak <=
                1.02 * (shards + (1 + depth) * root * bytes + 2 * root * 4));
@@ -141,6 +150,7 @@ static void the_estimate_predicts_memory_and_traffic(void **state) {
             TESS_FSDP_OPTS(.strategy = 1 + choice % 5, .storage = 1 + choice % 2,
                            .param_dtype = choice % 3 ? TESS_BF16 : TESS_F32,
                            .reduce_dtype = choice % 3 == 2 ? TESS_BF16 : TESS_F32,
+                           .gradient_buffers = choice % 4,
                            .offload = choice % 7 == 3 ? TESS_OFFLOAD_PINNED : 0);
         const measured found = measure(opts, 2 - test_size() % 2, choice >= 10);
         const tess_fsdp_costs *costs = &found.predicted;
