@@ -94,7 +94,7 @@ static tess_status place_pieces(const tess_unit *unit, tess_stream *stream) {
     return TESS_OK;
 }
 
-static tess_status gather_from_shards(const tess_unit *unit, tess_stream *stream) {
+static tess_status gather_from_shards(tess_unit *unit, tess_stream *stream) {
     const tess_blueprint *plan = &unit->plan;
     const tess_dtype dtype = plan->policy.param_dtype;
     void *whole = unit->weights.slot->data;
@@ -113,8 +113,19 @@ static tess_status gather_from_shards(const tess_unit *unit, tess_stream *stream
         batch[i] =
             (tess_collective){TESS_ALL_GATHER, dtype, TESS_SUM, 0, piece, wire, segment->length};
     }
-    TESS_TRY(tess_group_run(unit->shard_group, stream, batch, plan->segment_count));
+    TESS_TRY(tess_unit_communicate(unit, unit->shard_group, stream, batch, plan->segment_count));
     return tess_unit_pack(unit, stream, whole, false);
+}
+
+static tess_status gather_from_neighbours(tess_unit *unit, tess_stream *stream) {
+    const tess_weights *weights = &unit->weights;
+    const tess_collective gather = {.kind = TESS_ALL_GATHER,
+                                    .dtype = unit->plan.policy.param_dtype,
+                                    .send = weights->spread.data,
+                                    .recv = weights->slot->data,
+                                    .numel = unit->plan.weights.whole /
+                                             tess_group_size(weights->spread_group)};
+    return tess_unit_communicate(unit, weights->spread_group, stream, &gather, 1);
 }
 
 tess_status tess_weights_gather(tess_unit *unit, bool prefetch) {
@@ -136,17 +147,15 @@ tess_status tess_weights_gather(tess_unit *unit, bool prefetch) {
     tess_stream *stream = tess_unit_compute(unit);
     if (!local) TESS_TRY(tess_arena_switch(unit->root->arena, &stream, TESS_QUEUE_GATHER));
     tess_stream_range_begin(stream, prefetch ? "prefetch" : "unshard", unit->name);
-    const tess_status status =
-        weights->spread_valid
-            ? tess_group_all_gather(weights->spread_group, stream, weights->spread.data,
-                                    weights->slot->data,
-                                    plan->weights.whole / tess_group_size(weights->spread_group),
-                                    plan->policy.param_dtype)
-            : gather_from_shards(unit, stream);
+    tess_failure first = {0};
+    tess_failure_keep_first(&first, weights->spread_valid ? gather_from_neighbours(unit, stream)
+                                                          : gather_from_shards(unit, stream));
     tess_stream_range_end(stream);
-    TESS_TRY(status);
     weights->residence = local ? TESS_GATHERED : TESS_GATHERING;
-    return local ? TESS_OK : tess_event_record(weights->gathered, stream);
+    if (!local) tess_failure_keep_first(&first, tess_event_record(weights->gathered, stream));
+    /* Part of a failed gather may have been enqueued, so it ends like an unused prefetch. */
+    if (first.status != TESS_OK) tess_failure_keep_first(&first, return_slot(unit));
+    return tess_failure_result(&first);
 }
 
 tess_status tess_weights_await(tess_unit *unit) {

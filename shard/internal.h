@@ -128,6 +128,8 @@ struct tess_unit {
 
     tess_weights weights;
     tess_grads grads;
+    tess_collective_hook collective_hook;
+    void *collective_user;
 };
 
 /* The blocks in the order of one kind of bracket, as the previous pass opened them. */
@@ -212,6 +214,9 @@ tess_status tess_unit_grow(tess_unit *unit, tess_slot *slot, int64_t bytes);
 void tess_unit_destroy(tess_unit *unit);
 /* The group for a reshard_after_forward above 1. Collective over the shard group. */
 tess_status tess_unit_connect_spread(tess_unit *unit);
+/* tess_group_run, or the caller's replacement for it. */
+tess_status tess_unit_communicate(tess_unit *unit, tess_group *group, tess_stream *stream,
+                                  const tess_collective *batch, int32_t count);
 
 /* param.c */
 /* Works out the parameter's views of the unit's storage and copies in its initial values. */

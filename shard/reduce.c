@@ -41,7 +41,7 @@ static const tess_segment *segment_at(const tess_blueprint *plan, int32_t index)
     return index < plan->trainable_segments ? &plan->segments[index] : &plan->flags;
 }
 
-static tess_status reduce_scatter(const tess_unit *unit, tess_stream *stream, const sum_buffer *sum,
+static tess_status reduce_scatter(tess_unit *unit, tess_stream *stream, const sum_buffer *sum,
                                   bool add) {
     const tess_blueprint *plan = &unit->plan;
     const tess_dtype dtype = plan->policy.reduce_dtype;
@@ -68,7 +68,7 @@ static tess_status reduce_scatter(const tess_unit *unit, tess_stream *stream, co
                                      segment->length};
     }
     TESS_TRY(tess_unit_pack(unit, stream, whole, true));
-    TESS_TRY(tess_group_run(unit->shard_group, stream, batch, count));
+    TESS_TRY(tess_unit_communicate(unit, unit->shard_group, stream, batch, count));
     for (int32_t i = 0; i < count && in_place; i++)
         TESS_TRY(convert(stream, TESS_MEMORY_DEVICE,
                          tess_element(sum->data, sum->dtype, segment_at(plan, i)->shard_offset),
@@ -112,11 +112,12 @@ static tess_status run_hook(tess_unit *unit, tess_stream *stream, const sum_buff
 
 static tess_status all_reduce(tess_unit *unit, tess_stream **stream, const sum_buffer *sum) {
     TESS_TRY(tess_arena_switch(unit->root->arena, stream, TESS_QUEUE_REPLICATE));
+    const tess_collective replicate = {
+        TESS_ALL_REDUCE, sum->dtype, TESS_SUM, 0, sum->data, sum->data, unit->plan.grads.shard};
     tess_status status = TESS_OK;
     tess_stream_range_begin(*stream, "replicate", unit->name);
     if (unit->plan.replicas > 1)
-        status = tess_group_all_reduce(unit->replicate_group, *stream, sum->data, sum->data,
-                                       unit->plan.grads.shard, sum->dtype, TESS_SUM);
+        status = tess_unit_communicate(unit, unit->replicate_group, *stream, &replicate, 1);
     if (status == TESS_OK && unit->plan.hooked) status = run_hook(unit, *stream, sum);
     tess_stream_range_end(*stream);
     return status;

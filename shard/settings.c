@@ -108,3 +108,14 @@ tess_status tess_fsdp_set_all_reduce_hook(tess_fsdp *fsdp, tess_unit *unit,
     }
     return TESS_OK;
 }
+
+tess_status tess_fsdp_set_collective_hook(tess_fsdp *fsdp, tess_unit *unit,
+                                          tess_collective_hook hook, void *user) {
+    selection units;
+    TESS_TRY(select_units(fsdp, &unit, __func__, &units));
+    for (tess_unit *const *each = units.begin; each < units.end; each++) {
+        (*each)->collective_hook = hook;
+        (*each)->collective_user = user;
+    }
+    return TESS_OK;
+}

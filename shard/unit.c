@@ -317,6 +317,14 @@ void tess_unit_destroy(tess_unit *unit) {
     free(unit);
 }
 
+tess_status tess_unit_communicate(tess_unit *unit, tess_group *group, tess_stream *stream,
+                                  const tess_collective *batch, int32_t count) {
+    if (!unit->collective_hook) return tess_group_run(group, stream, batch, count);
+    return tess_error_wrap(
+        unit->collective_hook(unit->collective_user, unit, group, stream, batch, count),
+        "the collective hook of unit '%s'", unit->name);
+}
+
 const char *tess_unit_name(const tess_unit *unit) {
     return unit ? unit->name : NULL;
 }

@@ -297,6 +297,18 @@ TESS_API tess_status tess_fsdp_set_all_reduce_hook(tess_fsdp *fsdp, tess_unit *u
                                                    tess_all_reduce_hook hook, void *user,
                                                    tess_stream *stream);
 
+/* Enqueues on `stream` what tess_group_run would for these arguments, by any means. A unit's batch
+ * is all of one kind. Its padding holds any bits, and the last operation of a reduction ends with
+ * use counts, which must stay zero where all ranks' are zero, and only there. */
+typedef tess_status (*tess_collective_hook)(void *user, tess_unit *unit, tess_group *group,
+                                            tess_stream *stream, const tess_collective *batch,
+                                            int32_t count);
+
+/* Makes `hook` (NULL: none) run the all-gathers, reduce-scatters and all-reduces over replicas of
+ * later brackets. Summoning, state dicts and sums over tensor-parallel replicas do not use it. */
+TESS_API tess_status tess_fsdp_set_collective_hook(tess_fsdp *fsdp, tess_unit *unit,
+                                                   tess_collective_hook hook, void *user);
+
 /* Whole f32 parameters outside training, for inspection or surgery. */
 typedef struct tess_summons tess_summons;
 

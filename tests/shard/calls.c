@@ -369,6 +369,59 @@ static void recomputing_gathers_what_backward_left_sharded(void **state) {
     tess_fsdp_release(&fsdp);
 }
 
+typedef struct relay {
+    int gathers, scatters, all_reduces;
+    bool broken;
+} relay;
+
+/* Reduces by maximum, which shows in the result. */
+static tess_status take_maxima(void *user, tess_unit *unit, tess_group *group, tess_stream *stream,
+                               const tess_collective *batch, int32_t count) {
+    relay *seen = user;
+    if (seen->broken) return tess_error_set(TESS_ERR_IO, "the link is down");
+    seen->gathers += batch->kind == TESS_ALL_GATHER;
+    seen->scatters += batch->kind == TESS_REDUCE_SCATTER;
+    seen->all_reduces += batch->kind == TESS_ALL_REDUCE;
+    for (int32_t i = 0; i < count; i++) {
+        tess_collective changed = batch[i];
+        if (changed.kind != TESS_ALL_GATHER) changed.op = TESS_MAX;
+        TESS_TRY(tess_group_run(group, stream, &changed, 1));
+    }
+    return TESS_OK;
+}
+
+static void a_collective_hook_replaces_the_units_communication(void **state) {
+    const int replicas = test_size() == 4 ? 2 : 1;
+    const bool sharded = test_size() > 1;
+    const double mine = (test_rank() + 1) * test_size();
+    const tess_param_spec spec = plain_param("w", SHAPE(3), count_up(3));
+    const tess_fsdp_opts opts = TESS_FSDP_OPTS(.replicate_axis = "replicate");
+    tess_mesh *mesh = hybrid_mesh(test_context(), replicas);
+    tess_fsdp *fsdp = one_unit_root(mesh, &opts, &spec, 1);
+    tess_unit *unit = tess_fsdp_unit(fsdp, 0);
+    tess_stats before = TESS_STATS, after = TESS_STATS;
+    tess_view view;
+    relay seen = {.broken = true};
+    ALL_OK(tess_fsdp_set_collective_hook(fsdp, NULL, take_maxima, &seen));
+    tess_context_stats(test_context(), &before);
+    for (int attempt = 0; attempt < 2 && sharded; attempt++)
+        EXPECT_ERROR(tess_unit_enter(unit), TESS_ERR_IO, "hook of unit 'unit': the link is down");
+    seen.broken = false;
+    ALL_OK(tess_unit_enter(unit));
+    tess_context_stats(test_context(), &after);
+    EXPECT(after.allocations == before.allocations);
+    ALL_OK(tess_param_value(tess_unit_param(unit, 0), &view));
+    expect_tensor(&view.local, count_up(3));
+    ALL_OK(tess_unit_leave(unit));
+
+    RUN_PASS(fsdp, VALUES(mine, -mine, 0));
+    expect_grad(tess_unit_param(unit, 0), VALUES(test_size(), -1, 0));
+    EXPECT(seen.gathers == 2 * sharded && seen.scatters == sharded &&
+           seen.all_reduces == replicas - 1);
+    tess_fsdp_release(&fsdp);
+    tess_mesh_release(&mesh);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         RANK_TEST(calls_out_of_order_name_the_unit_and_its_state),
@@ -381,6 +434,7 @@ int main(void) {
         RANK_TEST(resharding_can_change_between_passes),
         RANK_TEST(summoned_parameters_are_whole_and_can_be_written_back),
         RANK_TEST(recomputing_gathers_what_backward_left_sharded),
+        RANK_TEST(a_collective_hook_replaces_the_units_communication),
     };
     return RUN_RANK_TESTS(tests);
 }
