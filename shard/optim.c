@@ -7,9 +7,9 @@
 #include <string.h>
 
 static const tess_optim_state_spec adam_states[] = {
-    [TESS_ADAM_AVERAGE] = {"exp_avg", TESS_F32, 0},
-    [TESS_ADAM_SQUARES] = {"exp_avg_sq", TESS_F32, 0},
-    [TESS_ADAM_STEP] = {"step", TESS_I64, 1}};
+    [TESS_ADAM_AVERAGE] = TESS_OPTIM_STATE_SPEC(.name = "exp_avg", .dtype = TESS_F32),
+    [TESS_ADAM_SQUARES] = TESS_OPTIM_STATE_SPEC(.name = "exp_avg_sq", .dtype = TESS_F32),
+    [TESS_ADAM_STEP] = TESS_OPTIM_STATE_SPEC(.name = "step", .dtype = TESS_I64, .scalar = 1)};
 
 static tess_status check_range(const char *name, double value, double limit) {
     if (value >= 0 && value < limit) return TESS_OK;
@@ -27,16 +27,19 @@ static tess_status copy_states(tess_optim_group *group, const tess_optim_state_s
     group->states = copies;
     group->state_count = count;
     for (int32_t i = 0; i < count; i++) {
-        const char *name = specs[i].name;
+        tess_optim_state_spec spec;
+        TESS_TRY(TESS_IMPORT(tess_optim_state_spec, &spec, TESS_SIZED_ITEM(specs, i)));
+        const char *name = spec.name;
         if (!name || !name[0] || strchr(name, '/'))
             return TESS_FAIL(TESS_ERR_ARGUMENT, "state %d needs a name without '/'", i);
         for (int32_t j = 0; j < i; j++)
-            if (strcmp(specs[j].name, name) == 0)
+            if (strcmp(copies[j].name, name) == 0)
                 return TESS_FAIL(TESS_ERR_EXISTS, "two states are called '%s'", name);
-        TESS_TRY(tess_dtype_check(specs[i].dtype, name));
+        TESS_TRY(tess_dtype_check(spec.dtype, name));
         char *copy = NULL;
         TESS_TRY(tess_string_copy(name, &copy));
-        copies[i] = (tess_optim_state_spec){copy, specs[i].dtype, specs[i].scalar};
+        copies[i] = spec;
+        copies[i].name = copy;
     }
     return TESS_OK;
 }

@@ -11,10 +11,12 @@ typedef struct tess_optim tess_optim;
 /* A state that the caller's rule keeps for each parameter. It starts as zeros, and is saved as
  * "optim/<parameter>/<name>". */
 typedef struct tess_optim_state_spec {
+    size_t struct_size;
     const char *name;
     tess_dtype dtype;
     int32_t scalar; /* one value, alike on all ranks, instead of one for each element */
 } tess_optim_state_spec;
+#define TESS_OPTIM_STATE_SPEC(...) TESS_SIZED(tess_optim_state_spec, __VA_ARGS__)
 
 /* One parameter's shard in a step. The library makes it, and later versions may add fields. All
  * data is in `memory`, and ready in stream order. */

@@ -47,7 +47,9 @@ static void an_own_rule_keeps_sharded_state_beside_adamw(void **state) {
                                      plain_param("left", SHAPE(1), VALUES(1))};
     tess_fsdp *fsdp = one_unit_root(all_ranks(), NULL, specs, 3);
     tess_param *sgd = param_named(fsdp, "sgd");
-    const tess_optim_state_spec states[] = {{"velocity", TESS_F32}, {"count", TESS_F64, true}};
+    const tess_optim_state_spec states[] = {
+        TESS_OPTIM_STATE_SPEC(.name = "velocity", .dtype = TESS_F32),
+        TESS_OPTIM_STATE_SPEC(.name = "count", .dtype = TESS_F64, .scalar = true)};
     tess_optim_group groups[] = {
         TESS_OPTIM_GROUP(.lr = 0.25, .params = &sgd, .param_count = 1, .state_count = 2,
                          .states = states, .rule = momentum_rule),

@@ -218,7 +218,9 @@ model model_create(model_opts opts) {
                        .param_dtype = opts.param_dtype, .offload = opts.offload,
                        .replicate_axis = opts.replicate > 1 ? "replicate" : NULL,
                        .extension = tess_extension_dtensor());
-    const tess_optim_state_spec states[] = {{"velocity", TESS_BF16, 0}, {"count", TESS_I32, 1}};
+    const tess_optim_state_spec states[] = {
+        TESS_OPTIM_STATE_SPEC(.name = "velocity", .dtype = TESS_BF16),
+        TESS_OPTIM_STATE_SPEC(.name = "count", .dtype = TESS_I32, .scalar = true)};
     const tess_optim_group groups[] = {TESS_OPTIM_GROUP(.pattern = "norm", .state_count = 2,
                                                         .states = states, .rule = keep_weights),
                                        TESS_OPTIM_GROUP(.lr = 0.125, .weight_decay = 0.01)};
