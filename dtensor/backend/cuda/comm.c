@@ -138,10 +138,10 @@ const tess_group_ops tess_cuda_groups = {
 void tess_cuda_comms_poll(tess_cuda *cuda, const char *what) {
     if (pthread_mutex_trylock(&cuda->nccl_lock) != 0) return;
     for (const tess_cuda_comm *comm = cuda->comms; comm; comm = comm->next) {
+        if (tess_context_failed(cuda->context)) break; /* they may have been aborted */
         const ncclResult_t state = comm->borrowed ? ncclSuccess : state_of(cuda, comm);
         if (state == ncclSuccess || state == ncclInProgress) continue;
         tess_context_fail(cuda->context, nccl_error(cuda, state, what));
-        break;
     }
     pthread_mutex_unlock(&cuda->nccl_lock);
 }

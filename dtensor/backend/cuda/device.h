@@ -115,8 +115,8 @@ tess_status tess_cuda_comm_settle(tess_cuda *cuda, const tess_cuda_comm *comm, n
 /* Destroys the group's communicator, and gives it `handle` to borrow if that is not NULL. */
 tess_status tess_cuda_comm_replace(tess_group *group, ncclComm_t handle);
 
-/* For the watchdog: fails the context on an asynchronous error of any communicator of ours, and
- * aborts them all. */
+/* For the monitor's threads: fails the context on an asynchronous error of any communicator of
+ * ours, and aborts them all. */
 void tess_cuda_comms_poll(tess_cuda *cuda, const char *what);
 void tess_cuda_comms_abort(tess_cuda *cuda);
 void tess_cuda_comms_free(tess_cuda *cuda);

@@ -1,10 +1,13 @@
 /* Follows communication on the device without making the host wait.
  *
  * A span is a pair of events around a batch of collectives, or around a wait of the compute stream
- * for communication. Finished spans of the compute stream add up to the exposed time. A watchdog
- * thread times the oldest unfinished batch and polls NCCL for errors; when the context fails it
- * aborts the communicators. It has to be a thread, because behind a collective that never ends the
- * caller may be blocked inside any CUDA call, its own included. */
+ * for communication. Finished spans of the compute stream add up to the exposed time. A timer
+ * thread times the oldest unfinished batch and polls NCCL for errors. It has to be a thread,
+ * because behind a collective that never ends the caller may be blocked inside any CUDA call.
+ *
+ * Hazard: such a call can hold the driver's lock, as a kernel's first launch does while it waits to
+ * load its code, and then the timer's queries block too. So a second thread, the watchdog, never
+ * asks CUDA anything. It takes over from a silent timer, and it aborts the communicators. */
 #include "dtensor/backend/cuda/device.h"
 
 #include <stdio.h>
@@ -14,30 +17,40 @@
 
 /* About as deep as CUDA's own queues; a host that is further ahead waits. */
 #define MAX_SPANS 1024
-#define WATCH_NANOSECONDS 50000000
+#define ROUNDS_PER_SECOND 20
 
 typedef struct span {
     cudaEvent_t start, end;
     bool collective, exposed;
-    double running_since; /* when the watchdog first saw it started, or 0 */
+    double running_since; /* when the timer first saw it started, or 0 */
     char label[TESS_LABEL_BYTES];
 } span;
 
 typedef struct tess_cuda_monitor {
-    pthread_mutex_t lock;
+    pthread_mutex_t lock;       /* held across CUDA's queries */
+    pthread_mutex_t brief_lock; /* never held in a call to CUDA; taken after `lock` */
     span spans[MAX_SPANS];
-    uint64_t oldest, next; /* the spans in flight, modulo MAX_SPANS */
+    uint64_t oldest, next; /* the spans in flight, modulo MAX_SPANS; moved under both locks */
     double exposed_seconds;
 
-    pthread_t watchdog;
+    pthread_t threads[2];
+    int thread_count;
     pthread_cond_t wake;
-    bool watching, stop;
+    bool stop;                /* under brief_lock */
+    atomic_int silent_rounds; /* of the watchdog, since the timer last finished one */
 } tess_cuda_monitor;
+
+/* Moves `oldest` or `next` on. The lock is held. */
+static void advance(tess_cuda_monitor *monitor, uint64_t *end) {
+    pthread_mutex_lock(&monitor->brief_lock);
+    ++*end;
+    pthread_mutex_unlock(&monitor->brief_lock);
+}
 
 /* Drops the finished spans at the old end. The lock is held. */
 static tess_status retire(tess_cuda *cuda) {
     tess_cuda_monitor *monitor = cuda->monitor;
-    for (; monitor->oldest < monitor->next; monitor->oldest++) {
+    for (; monitor->oldest < monitor->next; advance(monitor, &monitor->oldest)) {
         const span *oldest = &monitor->spans[monitor->oldest % MAX_SPANS];
         bool finished = false;
         TESS_TRY(tess_cuda_query_event(cuda, oldest->end, &finished));
@@ -96,7 +109,7 @@ tess_status tess_cuda_span_end(tess_stream *stream) {
     const span *fresh = &monitor->spans[monitor->next % MAX_SPANS];
     TESS_CUDA_TRY(cuda, cudaEventRecord(fresh->end, stream->native));
     pthread_mutex_lock(&monitor->lock);
-    monitor->next++;
+    advance(monitor, &monitor->next);
     pthread_mutex_unlock(&monitor->lock);
     return TESS_OK;
 }
@@ -122,19 +135,23 @@ double tess_cuda_exposed_seconds(tess_context *context) {
     return seconds;
 }
 
+static void time_out(tess_cuda *cuda, const char *label) {
+    tess_context_fail(cuda->context, TESS_FAIL(TESS_ERR_TIMEOUT,
+                                               "%s: timed out after %g s waiting for the other "
+                                               "ranks; one has stalled, died or skipped it",
+                                               label, cuda->context->opts.timeout_seconds));
+}
+
 /* A batch's time runs from when its stream reaches it, so that a long queue of work before it does
  * not count. The lock is held. */
 static void check_deadline(tess_cuda *cuda, span *batch) {
     bool started = false;
     if (tess_cuda_query_event(cuda, batch->start, &started) != TESS_OK || !started) return;
     const double now = tess_clock_seconds();
-    const double limit = cuda->context->opts.timeout_seconds;
     if (batch->running_since == 0) batch->running_since = now;
-    if (now - batch->running_since <= limit) return;
-    tess_context_fail(cuda->context, TESS_FAIL(TESS_ERR_TIMEOUT,
-                                               "%s: timed out after %g s waiting for the other "
-                                               "ranks; one has stalled, died or skipped it",
-                                               batch->label, limit));
+    if (now - batch->running_since > cuda->context->opts.timeout_seconds) {
+        time_out(cuda, batch->label);
+    }
 }
 
 static struct timespec from_now(clockid_t clock, time_t seconds, long nanoseconds) {
@@ -146,23 +163,74 @@ static struct timespec from_now(clockid_t clock, time_t seconds, long nanosecond
     return time;
 }
 
-static void *watch(void *user) {
+/* Sleeps between two rounds of either thread. False once there is to be no other. */
+static bool await_round(tess_cuda *cuda) {
+    tess_cuda_monitor *monitor = cuda->monitor;
+    const struct timespec until = from_now(CLOCK_MONOTONIC, 0, 1000000000 / ROUNDS_PER_SECOND);
+    pthread_mutex_lock(&monitor->brief_lock);
+    if (!monitor->stop) pthread_cond_timedwait(&monitor->wake, &monitor->brief_lock, &until);
+    const bool stop = monitor->stop;
+    pthread_mutex_unlock(&monitor->brief_lock);
+    return !stop && !tess_context_failed(cuda->context);
+}
+
+static void *run_timer(void *user) {
     tess_cuda *cuda = user;
     tess_cuda_monitor *monitor = cuda->monitor;
     tess_error_set_rank(cuda->context->control.rank);
     tess_cuda_enter(cuda);
-    pthread_mutex_lock(&monitor->lock);
-    while (!monitor->stop && !tess_context_failed(cuda->context)) {
+    while (await_round(cuda)) {
+        pthread_mutex_lock(&monitor->lock);
         span *batch = oldest_batch(cuda);
         tess_cuda_comms_poll(cuda, batch ? batch->label : "between collectives");
         if (batch) check_deadline(cuda, batch);
-        if (tess_context_failed(cuda->context)) break;
-        const struct timespec until = from_now(CLOCK_MONOTONIC, 0, WATCH_NANOSECONDS);
-        pthread_cond_timedwait(&monitor->wake, &monitor->lock, &until);
+        pthread_mutex_unlock(&monitor->lock);
+        atomic_store(&monitor->silent_rounds, 0);
     }
-    pthread_mutex_unlock(&monitor->lock);
+    return NULL;
+}
+
+/* Copies the label of the oldest batch that is not known to have finished, if there is one. */
+static bool pending_label(tess_cuda_monitor *monitor, char label[TESS_LABEL_BYTES]) {
+    bool found = false;
+    pthread_mutex_lock(&monitor->brief_lock);
+    for (uint64_t i = monitor->oldest; i < monitor->next && !found; i++) {
+        const span *candidate = &monitor->spans[i % MAX_SPANS];
+        found = candidate->collective;
+        if (found) memcpy(label, candidate->label, TESS_LABEL_BYTES);
+    }
+    pthread_mutex_unlock(&monitor->brief_lock);
+    return found;
+}
+
+/* Silence is counted in rounds, so that a process that was suspended does not seem stuck. Its first
+ * second is taken for a busy host. */
+static void *run_watchdog(void *user) {
+    tess_cuda *cuda = user;
+    tess_cuda_monitor *monitor = cuda->monitor;
+    tess_error_set_rank(cuda->context->control.rank);
+    tess_cuda_enter(cuda); /* or NCCL's abort would open GPU 0 as well */
+    while (await_round(cuda)) {
+        char label[TESS_LABEL_BYTES];
+        if (!pending_label(monitor, label)) continue;
+        const int rounds = atomic_fetch_add(&monitor->silent_rounds, 1) - ROUNDS_PER_SECOND;
+        if (rounds < 0) continue;
+        tess_cuda_comms_poll(cuda, label);
+        if (rounds > cuda->context->opts.timeout_seconds * ROUNDS_PER_SECOND) time_out(cuda, label);
+    }
     if (tess_context_failed(cuda->context)) tess_cuda_comms_abort(cuda);
     return NULL;
+}
+
+static tess_status start_thread(tess_cuda *cuda, void *(*run)(void *)) {
+    tess_cuda_monitor *monitor = cuda->monitor;
+    const int error = pthread_create(&monitor->threads[monitor->thread_count], NULL, run, cuda);
+    if (error != 0) {
+        return TESS_FAIL(TESS_ERR_MEMORY, "cannot start a thread that watches NCCL: %s",
+                         strerror(error));
+    }
+    monitor->thread_count++;
+    return TESS_OK;
 }
 
 tess_status tess_cuda_monitor_start(tess_cuda *cuda) {
@@ -174,40 +242,41 @@ tess_status tess_cuda_monitor_start(tess_cuda *cuda) {
     pthread_cond_init(&monitor->wake, &monotonic);
     pthread_condattr_destroy(&monotonic);
     pthread_mutex_init(&monitor->lock, NULL);
+    pthread_mutex_init(&monitor->brief_lock, NULL);
 
     for (int i = 0; i < MAX_SPANS; i++) {
         TESS_CUDA_TRY(cuda, cudaEventCreate(&monitor->spans[i].start));
         TESS_CUDA_TRY(cuda, cudaEventCreate(&monitor->spans[i].end));
     }
     if (cuda->context->control.size == 1) return TESS_OK;
-    const int error = pthread_create(&monitor->watchdog, NULL, watch, cuda);
-    monitor->watching = error == 0;
-    if (error == 0) return TESS_OK;
-    return TESS_FAIL(TESS_ERR_MEMORY, "cannot start the thread that watches NCCL: %s",
-                     strerror(error));
+    TESS_TRY(start_thread(cuda, run_timer));
+    return start_thread(cuda, run_watchdog);
 }
 
-static void stop_watchdog(tess_cuda *cuda) {
-    tess_cuda_monitor *monitor = cuda->monitor;
-    pthread_mutex_lock(&monitor->lock);
-    monitor->stop = true;
-    pthread_cond_signal(&monitor->wake);
-    pthread_mutex_unlock(&monitor->lock);
+static void join_thread(tess_cuda *cuda, pthread_t thread, const struct timespec *until) {
     if (!tess_context_failed(cuda->context)) {
-        pthread_join(monitor->watchdog, NULL);
-        return;
+        pthread_join(thread, NULL);
+    } else if (pthread_timedjoin_np(thread, NULL, until) != 0) {
+        /* An abort can itself hang, behind a collective on a communicator of the caller's. */
+        pthread_detach(thread);
+        atomic_store(&cuda->stuck, true);
     }
-    /* An abort can itself hang, behind a collective on a communicator of the caller's. */
+}
+
+static void stop_threads(tess_cuda *cuda) {
+    tess_cuda_monitor *monitor = cuda->monitor;
+    pthread_mutex_lock(&monitor->brief_lock);
+    monitor->stop = true;
+    pthread_cond_broadcast(&monitor->wake);
+    pthread_mutex_unlock(&monitor->brief_lock);
     const struct timespec until = from_now(CLOCK_REALTIME, TESS_CUDA_GRACE_SECONDS, 0);
-    if (pthread_timedjoin_np(monitor->watchdog, NULL, &until) == 0) return;
-    pthread_detach(monitor->watchdog);
-    atomic_store(&cuda->stuck, true);
+    for (int i = 0; i < monitor->thread_count; i++) join_thread(cuda, monitor->threads[i], &until);
 }
 
 void tess_cuda_monitor_stop(tess_cuda *cuda) {
     tess_cuda_monitor *monitor = cuda->monitor;
     if (!monitor) return;
-    if (monitor->watching) stop_watchdog(cuda);
+    stop_threads(cuda);
     if (atomic_load(&cuda->stuck)) return;
     for (int i = 0; i < MAX_SPANS; i++) {
         if (monitor->spans[i].start) cudaEventDestroy(monitor->spans[i].start);
@@ -215,6 +284,7 @@ void tess_cuda_monitor_stop(tess_cuda *cuda) {
     }
     pthread_cond_destroy(&monitor->wake);
     pthread_mutex_destroy(&monitor->lock);
+    pthread_mutex_destroy(&monitor->brief_lock);
     free(monitor);
     cuda->monitor = NULL;
 }

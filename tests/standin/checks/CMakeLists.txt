@@ -15,6 +15,7 @@ foreach(suite cuda_standin cuda_faults)
   add_executable(test_${suite})
   target_link_libraries(test_${suite} PRIVATE test_${suite}_objects tess_test_harness)
 endforeach()
+target_link_options(test_cuda_faults PRIVATE LINKER:--wrap=cudaEventQuery)
 foreach(ranks 1 2)
   tess_add_test(cuda.standin.${ranks} RANKS ${ranks} LABELS standin ENV ${on_cuda}
                 COMMAND $<TARGET_FILE:test_cuda_standin>)

@@ -83,6 +83,40 @@ static void an_asynchronous_nccl_error_ends_the_wait(void **state) {
     ALL_TRUE(standin_count().live == live);
 }
 
+/* As while another thread holds the driver's lock, and waits inside CUDA for a collective. */
+static atomic_bool queries_block;
+
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker chooses these names
+cudaError_t __real_cudaEventQuery(cudaEvent_t event);
+cudaError_t __wrap_cudaEventQuery(cudaEvent_t event);
+
+cudaError_t __wrap_cudaEventQuery(cudaEvent_t event) {
+    while (atomic_load(&queries_block)) usleep(1000);
+    return __real_cudaEventQuery(event);
+}
+// NOLINTEND(bugprone-reserved-identifier)
+
+static void a_stall_times_out_while_cuda_answers_no_query(void **state) {
+    NEED_RANKS(2);
+    const int64_t live = standin_count().live;
+    tess_context *context = own_context();
+    tess_stream *stream = tess_context_stream(context);
+    const tess_collective receive = {TESS_RECV, TESS_F32, .peer = 1 - test_rank(),
+                                     .recv = own_floats(context, 1, 1), 1};
+    atomic_store(&queries_block, true);
+    tess_stream_range_begin(stream, "forward", "layer.0");
+    EXPECT_OK(tess_group_run(tess_context_group(context), stream, &receive, 1));
+    tess_stream_range_end(stream);
+    context->opts.timeout_seconds = 0.1;
+
+    /* Only an abort ends this wait. */
+    EXPECT(cudaStreamSynchronize(tess_stream_native(stream)) == cudaSuccess);
+    atomic_store(&queries_block, false);
+    EXPECT_ERROR(tess_context_destroy(&context), TESS_ERR_TIMEOUT,
+                 "exchange in 'forward layer.0': timed out after 0.1 s");
+    ALL_TRUE(standin_count().live == live);
+}
+
 static void a_device_error_fails_the_context(void **state) {
     NEED_RANKS(1);
     const int64_t live = standin_count().live;
@@ -194,6 +228,7 @@ int main(void) {
         RANK_TEST(each_rank_takes_its_own_gpu),
         RANK_TEST(ranks_that_share_a_gpu_get_nccls_reason),
         RANK_TEST(an_asynchronous_nccl_error_ends_the_wait),
+        RANK_TEST(a_stall_times_out_while_cuda_answers_no_query),
         RANK_TEST(a_device_error_fails_the_context),
         RANK_TEST(a_steady_step_neither_allocates_nor_waits),
         RANK_TEST(ranges_of_streams_reach_nvtx),
