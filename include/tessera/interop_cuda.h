@@ -12,8 +12,9 @@ struct CUstream_st;
 struct ncclComm;
 
 /* Makes tess_context_stream() run on `native` from now on, after waiting for the work that it has.
- * `native` is a stream of the context's GPU, or NULL for the legacy default stream. It stays the
- * caller's, and must live until it is replaced or the context is destroyed. */
+ * `native` is a stream of the context's GPU, or NULL for the legacy default stream, but not
+ * cudaStreamPerThread. It stays the caller's, and must live until it is replaced or the context is
+ * destroyed. */
 TESS_API tess_status tess_context_use_cuda_stream(tess_context *context,
                                                   struct CUstream_st *native);
 

@@ -107,6 +107,15 @@ static void the_programs_streams_are_used_and_left_to_it(void **state) {
     for (int i = 0; i < 2; i++) EXPECT(cudaStreamDestroy(natives[i]) == cudaSuccess);
 }
 
+static void the_per_thread_stream_is_refused(void **state) {
+    tess_stream *stream = NULL;
+    EXPECT_ERROR(tess_context_use_cuda_stream(test_context(), cudaStreamPerThread),
+                 TESS_ERR_ARGUMENT, "cudaStreamPerThread");
+    EXPECT_ERROR(tess_stream_create_on_cuda(test_context(), "s", TESS_STREAM_COMPUTE,
+                                            cudaStreamPerThread, &stream),
+                 TESS_ERR_ARGUMENT, "cudaStreamPerThread");
+}
+
 static void interop_needs_the_cuda_back_end(void **state) {
     tess_context *context = NULL;
     tess_stream *stream = NULL;
@@ -295,6 +304,7 @@ int main(void) {
         RANK_TEST(square_products_keep_f32_and_their_orientation),
         RANK_TEST(a_pageable_source_is_read_in_stream_order),
         RANK_TEST(the_programs_streams_are_used_and_left_to_it),
+        RANK_TEST(the_per_thread_stream_is_refused),
         RANK_TEST(interop_needs_the_cuda_back_end),
         RANK_TEST(the_programs_communicator_is_used_and_left_to_it),
         RANK_TEST(communicators_keep_one_order),

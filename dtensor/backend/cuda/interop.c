@@ -8,9 +8,19 @@ static tess_status require_cuda(const tess_context *context, const char *functio
     return TESS_FAIL(TESS_ERR_UNSUPPORTED, "%s: the context is on the CPU, not CUDA", function);
 }
 
+/* That handle means another stream on each thread, and NCCL launches from threads of its own. */
+static tess_status require_shareable(cudaStream_t native, const char *function) {
+    if (native != cudaStreamPerThread) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_ARGUMENT,
+                     "%s: cudaStreamPerThread cannot be shared between threads; pass a stream "
+                     "from cudaStreamCreate",
+                     function);
+}
+
 tess_status tess_context_use_cuda_stream(tess_context *context, struct CUstream_st *native) {
     TESS_REQUIRE(context);
     TESS_TRY(require_cuda(context, __func__));
+    TESS_TRY(require_shareable(native, __func__));
     tess_stream *stream = context->compute;
     if (stream->native == native) return TESS_OK;
     TESS_TRY(tess_stream_sync(stream));
@@ -29,6 +39,7 @@ tess_status tess_stream_create_on_cuda(tess_context *context, const char *name,
     *out = NULL;
     TESS_REQUIRE(context);
     TESS_TRY(require_cuda(context, __func__));
+    TESS_TRY(require_shareable(native, __func__));
     return tess_stream_adopt(context, name, role, native, out);
 }
 
