@@ -52,6 +52,8 @@ static tess_status fsdp_costs(const estimator *e, int64_t tp_rank, tess_fsdp_cos
                                                  .replicate_ranks = (int32_t)o->replicate,
                                                  .tied = e->config.tied && block == 0);
     }
+    const tess_unit_opts embedding = llama_plan_embedding(&e->config);
+    e->units[0].opts = &embedding;
     const tess_fsdp_opts opts = llama_plan_fsdp(o);
     return tess_fsdp_estimate(e->units, (int32_t)e->params.blocks, &opts, costs);
 }

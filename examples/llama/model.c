@@ -285,10 +285,9 @@ static tess_status embed(const pass *p) {
 static tess_status embed_backward(const pass *p) {
     const tess_tensor inputs = ids(p->model, IDS_LEARNT, p->first_token, p->tokens);
     const tess_tensor stream_grad = outer(p, p->buffers->stream_grad);
-    tess_view table, grad;
-    TRY(tess_param_value(tess_unit_param(p->unit, EMBEDDING_TABLE), &table));
+    tess_view grad; /* has the table's layout, so the table need not be gathered */
     TRY(tess_param_grad(tess_unit_param(p->unit, EMBEDDING_TABLE), &grad));
-    return tess_tp_embedding_backward(p->tp, table.object, &inputs, &stream_grad,
+    return tess_tp_embedding_backward(p->tp, grad.object, &inputs, &stream_grad,
                                       (tess_tp_result){&grad.local, grad.accumulate});
 }
 

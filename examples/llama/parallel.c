@@ -69,7 +69,8 @@ static tess_status add_block(llama_parallel *p, const llama_config *config, int6
         agree(p, describe_weights(p, llama_params_block(&p->params, block), weights, specs));
     if (status != TESS_OK) goto cleanup;
     if (block == 0) {
-        status = tess_fsdp_add_unit(p->fsdp, "embedding", specs, 1, NULL, NULL);
+        const tess_unit_opts opts = llama_plan_embedding(config);
+        status = tess_fsdp_add_unit(p->fsdp, "embedding", specs, 1, &opts, NULL);
     } else if (block <= config->layers) {
         status = add_layer(p, block - 1, specs);
     } else {

@@ -47,3 +47,8 @@ tess_fsdp_opts llama_plan_fsdp(const llama_options *options) {
     opts.prefetch_depth = options->prefetch ? (int32_t)options->prefetch : TESS_PREFETCH_OFF;
     return opts;
 }
+
+/* A look-up's backward pass does not read the table; only a head that is tied to it does. */
+tess_unit_opts llama_plan_embedding(const llama_config *config) {
+    return (tess_unit_opts)TESS_UNIT_OPTS(.sharded_in_backward = !config->tied);
+}

@@ -17,4 +17,7 @@ tess_status llama_plan_tp(const llama_config *config, const llama_params *params
 /* Every block of params.h is one unit with these options. */
 tess_fsdp_opts llama_plan_fsdp(const llama_options *options);
 
+/* What the embedding's unit adds to them. */
+tess_unit_opts llama_plan_embedding(const llama_config *config);
+
 #endif
