@@ -18,8 +18,11 @@ root=$(realpath "$(dirname "$0")/../..")
 # shellcheck source=tests/gpu/suites.sh
 . "$root/tests/gpu/suites.sh"
 
-# Seconds from the start. Correctness comes first, so that the benchmarks have the GPU to themselves.
-CORRECTNESS_DEADLINE=220
+# Seconds from the start, for three stages that never overlap. Processes take turns on a GPU, and a
+# waiting NCCL kernel uses its whole turn, so beside one each of a suite's thousands of waits would
+# take milliseconds. The benchmarks need the GPU to themselves.
+ONE_RANK_DEADLINE=110
+NCCL_DEADLINE=300
 FINAL_DEADLINE=460
 SKIP=77
 
@@ -177,20 +180,23 @@ sanitize() {
 }
 
 one_rank_checks() {
-    for name in "${KERNEL_SUITES[@]}" "${NCCL_SUITES[@]}" "${LAYER_SUITES[@]}"; do
+    for name in "${KERNEL_SUITES[@]}" "${NCCL_SUITES[@]}"; do
         suite "$name" 1
     done
     trainer "parity 1x1" 60 llama_parity single
 }
 
+layer_checks() {
+    for name in "${LAYER_SUITES[@]}"; do
+        suite "$name" 1
+    done
+}
+
+# sanitizer_checks SUITE
 sanitizer_checks() {
-    for name in "${KERNEL_SUITES[@]}"; do
-        sanitize memcheck "$name"
-    done
-    for name in "${KERNEL_SUITES[@]}"; do
-        # Our kernels are those in anonymous namespaces; cuBLAS's would take most of the time.
-        sanitize racecheck "$name" --kernel-name kns=_GLOBAL__N_
-    done
+    sanitize memcheck "$1"
+    # Our kernels are those in anonymous namespaces; cuBLAS's would take most of the time.
+    sanitize racecheck "$1" --kernel-name kns=_GLOBAL__N_
 }
 
 nccl_suite_checks() {
@@ -238,13 +244,19 @@ else
     model=tiny training=(--batch 2 --seq 32 --steps 4 --warm 1) bandwidth=(--cpu 1 --numel 1000000)
 fi
 
-deadline=$CORRECTNESS_DEADLINE
+deadline=$ONE_RANK_DEADLINE
 if wanted "benchmark PyTorch eager" || wanted "benchmark PyTorch compiled"; then
     timeout "$deadline" "$python" "$root/tests/oracle/make_llama.py" "$model" "$work/models/$model" \
         >"$work/model.log" 2>&1 &
 fi
 one_rank_checks &
-sanitizer_checks &
+layer_checks &
+for name in "${KERNEL_SUITES[@]}"; do
+    sanitizer_checks "$name" &
+done
+wait
+
+deadline=$NCCL_DEADLINE
 nccl_suite_checks &
 nccl_trainer_checks &
 wait
