@@ -11,10 +11,12 @@ target_link_libraries(tess_test_settings INTERFACE tessera::cmocka)
 add_library(tess_test_harness OBJECT support/harness.c)
 target_link_libraries(tess_test_harness PUBLIC tess_test_settings MPI::MPI_C)
 
+add_library(tess_allocation_faults STATIC support/allocation_faults.c)
+target_link_libraries(tess_allocation_faults PUBLIC tess_test_settings)
+target_link_options(tess_allocation_faults INTERFACE LINKER:--wrap=calloc,--wrap=realloc)
+
 # The stand-in comes first: the suites after it link against it.
 foreach(folder standin core runtime backend dtensor ext shard state_dict checkpoint formats llama
                gpu api system bench)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()

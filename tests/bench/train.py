@@ -181,10 +181,10 @@ def step_gflop(model: Path, args: argparse.Namespace) -> float:
     return float(6 * weights * args.batch * args.seq / 1e9)
 
 
-def print_limits(table: dict[Case, Results], args: argparse.Namespace) -> None:
+def print_limits(cases: list[Case], args: argparse.Namespace) -> None:
     """2x1 against the time of its matrix products alone, and against one unsharded process."""
     rows, rates = [], onednn_gflops(args)
-    for case in (case for case in table if case.mesh == "2x1"):
+    for case in (case for case in cases if case.mesh == "2x1"):
         alone, sharded = Samples(), Samples()
         for _ in range(args.rounds):
             run("tessera", Case(case.model, "1x1", case.dtype), args.steps, alone, args)
@@ -222,9 +222,10 @@ def print_overheads(table: dict[Case, Results], tiny: Path, args: argparse.Names
         ["peak of `tiny`, MiB", *(f"{s.peak_mb:.0f}" for s in small.values())],
     ]
     for case, results in table.items():
-        above = [results[side].peak_mb - samples.peak_mb for side, samples in small.items()]
+        pairs = zip((results["tessera"], best_pytorch(results)), small.values(), strict=True)
+        above = [large.peak_mb - samples.peak_mb for large, samples in pairs]
         rows.append([f"above that, {case.mesh} {case.dtype}, MiB", *(f"{a:.0f}" for a in above)])
-    print_table(["", "Tessera", "PyTorch, eager"], rows)
+    print_table(["", "Tessera", "PyTorch"], rows)
 
 
 def draw(table: dict[Case, Results], path: Path) -> None:
@@ -274,7 +275,7 @@ def parse_args() -> argparse.Namespace:
     for flag, count in {"batch": 4, "seq": 256, "rounds": 2, "steps": 7, "warm": 2}.items():
         parser.add_argument(f"--{flag}", type=int, default=count)
     parser.add_argument("--run-seconds", type=float, default=30, help="cut slower runs short")
-    parser.add_argument("--steps-only", action="store_true", help="print the first table alone")
+    parser.add_argument("--only", choices=("steps", "limits"), help="print that table alone")
     parser.add_argument("--chart", type=Path, help="draw the first table into this file")
     return parser.parse_args()
 
@@ -283,15 +284,16 @@ def main() -> None:
     args = parse_args()
     model = make_model(args.model, args)
     cases = [Case(model, mesh, dtype) for dtype in args.dtypes for mesh in args.meshes]
-    table = {case: compare(case, ["tessera", *args.peers], args.steps, args) for case in cases}
     print(f"`{args.model}`, batch {args.batch} x {args.seq}, {args.device}, {CORES} cores\n")
-    print_steps(table, args)
-    if args.chart:
-        draw(table, args.chart)
-    if args.device == "cpu" and not args.steps_only:
-        print_limits(table, args)
-        if "eager" in args.peers:
+    if args.only != "limits":
+        table = {case: compare(case, ["tessera", *args.peers], args.steps, args) for case in cases}
+        print_steps(table, args)
+        if args.chart:
+            draw(table, args.chart)
+        if args.device == "cpu" and not args.only:
             print_overheads(table, make_model("tiny", args), args)
+    if args.device == "cpu" and args.only != "steps":
+        print_limits(cases, args)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,5 @@
 set(examples ${PROJECT_SOURCE_DIR}/examples)
 
-add_library(tess_allocation_faults STATIC ../support/allocation_faults.c)
-target_link_libraries(tess_allocation_faults PUBLIC tess_test_settings)
-target_link_options(tess_allocation_faults INTERFACE LINKER:--wrap=calloc,--wrap=realloc)
-
 # The suite links Tessera statically, so its copy of the plug-in finds the library in the program.
 add_library(test_zorder MODULE ${examples}/extensions/zorder.c)
 target_include_directories(test_zorder PRIVATE ${PROJECT_SOURCE_DIR}/include)

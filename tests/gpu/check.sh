@@ -219,7 +219,7 @@ against_pytorch() {
     fi
     check "benchmark PyTorch $1" "$2" speed_up "$python" "$root/tests/bench/train.py" \
         --build "$work" --device "$device" --model "$model" --dtypes bf16 --meshes 1x1 \
-        --peers "$1" --rounds 1 --run-seconds "$2" --steps-only "${training[@]}"
+        --peers "$1" --rounds 1 --run-seconds "$2" --only steps "${training[@]}"
 }
 
 print_report() {
