@@ -10,7 +10,7 @@ foreach(isa baseline avx2)
   tess_add_test(backend_kernels.${isa} ENV TESSERA_ISA=${isa} TESSERA_GEMM=packed TESSERA_THREADS=1
                 COMMAND $<TARGET_FILE:test_backend_kernels>)
 endforeach()
-tess_add_test(backend_kernels.onednn ENV TESSERA_GEMM=onednn
+tess_add_test(backend_kernels.onednn ENV TESSERA_GEMM=onednn TESSERA_THREADS=6 OMP_THREAD_LIMIT=2
               COMMAND $<TARGET_FILE:test_backend_kernels>)
 tess_add_test(backend_kernels.6_threads
               ENV TESSERA_GEMM=packed TESSERA_THREADS=6 OMP_WAIT_POLICY=passive

@@ -61,6 +61,9 @@
 
 #define CPU_GEMM_TESTS(X)                                                                          \
     X(onednn_primitives_are_cached)                                                                \
+    X(onednn_is_right_in_every_form)                                                               \
+    X(onednn_is_right_when_openmp_withholds_threads)                                               \
+    X(vectors_stay_away_from_onednn)                                                               \
     X(a_wrong_onednn_is_not_used)                                                                  \
     X(an_unknown_gemm_setting_is_refused)                                                          \
     X(the_thread_count_changes_no_bit)

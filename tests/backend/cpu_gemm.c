@@ -49,6 +49,55 @@ void onednn_primitives_are_cached(void **state) {
     tess_onednn_free(onednn);
 }
 
+/* Each rank takes one pair of types. oneDNN has bf16 kernels only on some CPUs. */
+void onednn_is_right_in_every_form(void **state) {
+    setenv("TESSERA_GEMM", "onednn", 1);
+    tess_context *context = new_context((tess_context_opts){.threads = 3});
+    product p = large;
+    p.input = test_rank() == 0 ? TESS_F32 : TESS_BF16;
+    p.output = test_rank() == 1 ? TESS_BF16 : TESS_F32;
+    for (int form = 0; form < 16; form++) {
+        p.a_transposed = form & 1;
+        p.b_transposed = form & 2;
+        p.accumulate = form & 4;
+        p.padding = form & 8 ? 3 : 0;
+        p.alpha = form % 3 ? 1 : -0.75F;
+        check_product(tess_context_stream(context), p);
+    }
+    ALL_OK(tess_context_destroy(&context));
+}
+
+/* OMP_THREAD_LIMIT, which a program cannot set, is in backend_kernels.onednn. */
+void onednn_is_right_when_openmp_withholds_threads(void **state) {
+    setenv("TESSERA_GEMM", "onednn", 1);
+    tess_context *context = new_context((tess_context_opts){.threads = 6});
+    omp_set_dynamic(1);
+    check_product(tess_context_stream(context), large);
+    EXPECT(omp_get_dynamic());
+    omp_set_dynamic(0);
+    const int levels = omp_get_max_active_levels();
+    omp_set_max_active_levels(0);
+    check_product(tess_context_stream(context), large);
+    omp_set_max_active_levels(levels);
+    ALL_OK(tess_context_destroy(&context));
+}
+
+/* Each rank makes another extent 1. */
+void vectors_stay_away_from_onednn(void **state) {
+    setenv("TESSERA_GEMM", "onednn", 1);
+    tess_context *context = new_context((tess_context_opts){0});
+    int64_t extents[] = {2048, 2048, 2048};
+    extents[test_rank() % 3] = 1;
+    const size_t bytes = sizeof(float) * 2048 * 2048;
+    const tess_matrix input = {memset(test_host(bytes), 0, bytes), TESS_F32};
+    const tess_gemm gemm = TESS_GEMM(.m = extents[0], .n = extents[1], .k = extents[2], .a = input,
+                                     .b = input, .c = {test_host(bytes), TESS_F32});
+    faked.onednn_runs = 0;
+    EXPECT_OK(tess_op_gemm(tess_context_stream(context), &gemm));
+    EXPECT(faked.onednn_runs == 0);
+    ALL_OK(tess_context_destroy(&context));
+}
+
 void a_wrong_onednn_is_not_used(void **state) {
     setenv("TESSERA_GEMM", "onednn", 1);
     faked.onednn_does_nothing = true;

@@ -118,13 +118,20 @@ static tess_status run_gemm(const void *data) {
     return done ? TESS_OK : run_packed(&job->gemm, job->workspace, job->launch.threads);
 }
 
+/* The strides of a single row or column fit both orientations, and several releases of oneDNN take
+ * the wrong one. Memory limits the speed of such products anyway. */
+static bool suits_onednn(const tess_gemm *gemm) {
+    return gemm->m > 1 && gemm->n > 1 && gemm->k > 1 &&
+           multiply_adds(gemm) >= SMALLEST_ONEDNN_PRODUCT;
+}
+
 tess_status tess_cpu_gemm(tess_stream *stream, const tess_gemm *gemm) {
     const tess_gemm_paths *paths = &((const tess_cpu *)stream->context->impl)->gemm_paths;
     const bool onednn = (gemm->a.dtype == TESS_F32 && paths->onednn_f32) ||
                         (gemm->a.dtype == TESS_BF16 && paths->onednn_bf16);
     gemm_job job = {.gemm = *gemm,
                     .workspace = &((tess_cpu_stream *)stream->impl)->gemm,
-                    .onednn = onednn && multiply_adds(gemm) >= SMALLEST_ONEDNN_PRODUCT};
+                    .onednn = onednn && suits_onednn(gemm)};
     return tess_cpu_launch_function(stream, run_gemm, &job, sizeof job);
 }
 

@@ -243,13 +243,26 @@ static tess_status create_state(tess_onednn **out) {
     return status;
 }
 
+/* oneDNN shares out a product among the threads that it asks for, and leaves out the shares of any
+ * that OpenMP does not start. */
+static int32_t assured_threads(int32_t wanted) {
+#ifdef __SANITIZE_THREAD__
+    wanted = 1; /* the sanitizer cannot see oneDNN's team start or join */
+#endif
+    if (omp_in_parallel() || omp_get_max_active_levels() == 0) return 1;
+    return (int32_t)tess_min(wanted, omp_get_thread_limit());
+}
+
 tess_status tess_onednn_gemm(tess_onednn **state, const tess_gemm *gemm, int32_t threads,
                              bool *done) {
     *done = false;
     if (!*state) TESS_TRY(create_state(state));
-    /* oneDNN takes the calling thread's OpenMP setting, which is the program's to keep. */
+    /* oneDNN takes the calling thread's OpenMP settings, which are the program's to keep. */
     const int callers_threads = omp_get_max_threads();
+    const int callers_dynamic = omp_get_dynamic();
+    threads = assured_threads(threads);
     omp_set_num_threads(threads);
+    omp_set_dynamic(0);
     product *p;
     tess_status status;
     TESS_TRY_GOTO(find_product(*state, gemm, threads, &p));
@@ -262,6 +275,7 @@ tess_status tess_onednn_gemm(tess_onednn **state, const tess_gemm *gemm, int32_t
     *done = true;
 cleanup:
     omp_set_num_threads(callers_threads);
+    omp_set_dynamic(callers_dynamic);
     return status;
 }
 
