@@ -2,9 +2,9 @@
 
 #include "report.h"
 
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { WEIGHTS, GRADIENTS, OPTIMIZER, BUFFERS, ACTIVATIONS, DEVICE, HOST, STAGING, FIGURES };
 
@@ -97,11 +97,15 @@ static tess_status tp_traffic(const estimator *e, const llama_sizes *s, int64_t 
     return TESS_OK;
 }
 
-/* Each thread of the CPU's attention has a workspace. Takes all ranks to be on this machine. */
+/* Each thread of the CPU's attention has a workspace. Takes all ranks to share the cores that this
+ * process may run on. */
 static int32_t threads_of_rank(const llama_options *o) {
     const char *chosen = getenv("TESSERA_THREADS");
-    const int64_t share = sysconf(_SC_NPROCESSORS_ONLN) / (o->replicate * o->dp * o->tp);
-    return (int32_t)min64(INT32_MAX, max64(1, chosen ? strtol(chosen, NULL, 10) : share));
+    const int64_t threads = chosen ? strtol(chosen, NULL, 10) : 0;
+    if (threads > 0) return (int32_t)min64(INT32_MAX, threads);
+    cpu_set_t cores;
+    if (sched_getaffinity(0, sizeof cores, &cores) != 0) return 1;
+    return (int32_t)max64(1, CPU_COUNT(&cores) / (o->replicate * o->dp * o->tp));
 }
 
 static int64_t activation_bytes(const llama_options *o, const llama_sizes *s) {

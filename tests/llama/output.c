@@ -2,7 +2,9 @@
 #include "tests/llama/launch.h"
 
 #include <math.h>
+#include <sched.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define TINY "--model tiny --data tiny/tokens.bin --steps 3 "
@@ -103,7 +105,9 @@ static double planned(const json_t *row, const char *key) {
 static void expect_plan_holds(const char *flags) {
     static const char *const keys[] = {"device_bytes", "host_bytes", "replicate_bytes", "dp_bytes",
                                        "tp_bytes"};
+    setenv("TESSERA_THREADS", "2", 1); /* the plan does not know a container's CPU quota */
     const run plan = train("%s --plan", flags), real = train("%s", flags);
+    unsetenv("TESSERA_THREADS");
     for (int i = 0; i < 5; i++) {
         double predicted = planned(json_array_get(plan.lines, 0), keys[i]);
         for (size_t row = 1; i < 2 && row < json_array_size(plan.lines); row++) {
@@ -133,6 +137,20 @@ static void the_plan_matches_runs_with_every_option(void **state) {
     expect_plan_holds(UNEVEN "--seq 9 --dp 2 --strategy no-shard --accumulate 2 --offload");
 }
 
+static void the_plan_counts_only_the_cores_that_it_may_use(void **state) {
+    cpu_set_t all, one;
+    CPU_ZERO(&one);
+    CPU_SET(sched_getcpu(), &one);
+    assert_int_equal(sched_getaffinity(0, sizeof all, &all), 0);
+    assert_int_equal(sched_setaffinity(0, sizeof one, &one), 0);
+    unsetenv("TESSERA_THREADS");
+    const run confined = train(TINY "--plan");
+    assert_int_equal(sched_setaffinity(0, sizeof all, &all), 0);
+    setenv("TESSERA_THREADS", "1", 1);
+    assert_string_equal(confined.out, train(TINY "--plan").out);
+    unsetenv("TESSERA_THREADS");
+}
+
 static void the_plan_needs_only_a_config(void **state) {
     derive_model("70b", "tiny",
                  "{\"hidden_size\": 8192, \"intermediate_size\": 28672, \"num_hidden_layers\": 80, "
@@ -153,6 +171,7 @@ int main(int argc, char **argv) {
                                          RUN_TEST(a_norm_that_is_not_finite_skips_the_step)};
     const struct CMUnitTest sample[] = {RUN_TEST(a_byte_model_recites_what_it_learnt)};
     const struct CMUnitTest plan[] = {RUN_TEST(the_plan_matches_a_run),
+                                      RUN_TEST(the_plan_counts_only_the_cores_that_it_may_use),
                                       RUN_TEST(the_plan_needs_only_a_config)};
     const struct CMUnitTest all_plans[] = {RUN_TEST(the_plan_matches_runs_with_every_option)};
     const test_group groups[] = {TEST_GROUP("reports", reports), TEST_GROUP("sample", sample),
