@@ -3,7 +3,9 @@
 #include "report.h"
 #include "trainer.h"
 
+#include <string.h>
 #include <tessera/state_dict.h>
+#include <unistd.h>
 
 static tess_status read_config(llama_trainer *t) {
     if (!t->options->model) return llama_config_load(&t->config, t->resumed->path);
@@ -32,6 +34,33 @@ static tess_status read_inputs(llama_trainer *t) {
     return tess_error_wrap(open_data(t, &t->val_data, t->options->val_data), "--val-data");
 }
 
+static bool model_has_file(const llama_options *o, const char *name) {
+    if (!o->model) return false;
+    char path[PATH_MAX + 32];
+    snprintf(path, sizeof path, "%s/%s", o->model, name);
+    return access(path, F_OK) == 0;
+}
+
+static void warn_of_untokenized(const llama_trainer *t, const llama_data *data) {
+    if (!data->path || strcmp(data->format, "text") != 0 || t->config.vocab <= 256) return;
+    if (model_has_file(t->options, "tokenizer.json") ||
+        model_has_file(t->options, "tokenizer.model")) {
+        llama_warn(
+            t, "%s is read as bytes, not with the model's tokenizer; tokenize_text.py does that",
+            data->path);
+    }
+}
+
+/* Files in the model's folder that the user may expect to take effect. */
+static void warn_of_unused_files(const llama_trainer *t) {
+    warn_of_untokenized(t, &t->data);
+    warn_of_untokenized(t, &t->val_data);
+    if (!t->resumed && model_has_file(t->options, "adapter_config.json")) {
+        llama_warn(t, "the adapter in %s is not applied; merge it into the weights first",
+                   t->options->model);
+    }
+}
+
 static tess_status create_optimizer(llama_trainer *t) {
     const llama_options *o = t->options;
     const tess_optim_group groups[] = {
@@ -57,6 +86,7 @@ tess_status llama_trainer_create(llama_trainer *t, tess_context *context,
     TRY(create_optimizer(t));
     if (!t->resumed) TRY(llama_weights_init(t));
     TRY(llama_checkpoints_open(t));
+    warn_of_unused_files(t);
     llama_report_start(t);
     return TESS_OK;
 }

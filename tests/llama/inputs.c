@@ -277,6 +277,28 @@ static void tied_weights_and_old_buffers_may_be_stored_any_way(void **state) {
     }
 }
 
+static void other_weight_files_are_passed_over_and_an_adapter_is_mentioned(void **state) {
+    derive_model("crowded", "tiny", "{}", true);
+    write_text("crowded/consolidated.safetensors", "other names");
+    write_text("crowded/pytorch_model.bin", "PK");
+    write_text("crowded/adapter_model.safetensors", "low rank");
+    write_text("crowded/adapter_config.json", "{}");
+    const run crowded = train(TINY "--model crowded"), usual = train(TINY);
+    expect_same_steps(&crowded, &usual, 1, 2, 0);
+    expect_contains(crowded.err, "warning: the adapter in crowded is not applied");
+    assert_string_equal(usual.err, "");
+}
+
+static void text_for_a_model_with_a_tokenizer_gets_a_warning(void **state) {
+    derive_model("words", "tiny", "{\"vocab_size\": 300}", false);
+    write_text("book.txt", "It was a dark and stormy night.");
+    assert_null(strstr(train(TINY "--model words --data book.txt").err, "warning"));
+    write_text("words/tokenizer.json", "{}");
+    assert_null(strstr(train(TINY "--model words").err, "warning"));
+    expect_contains(train(TINY "--model words --data book.txt").err,
+                    "warning: book.txt is read as bytes");
+}
+
 static void random_weights_depend_on_the_seed_and_not_the_mesh(void **state) {
     derive_model("bare", "tiny", "{\"initializer_range\": 0.01}", false);
     const run one = train(TINY "--model bare"), four = train(TINY "--model bare --dp 2 --tp 2");
@@ -299,6 +321,8 @@ int main(int argc, char **argv) {
     const struct CMUnitTest models[] = {
         RUN_TEST(older_config_spellings_mean_the_same),
         RUN_TEST(tied_weights_and_old_buffers_may_be_stored_any_way),
+        RUN_TEST(other_weight_files_are_passed_over_and_an_adapter_is_mentioned),
+        RUN_TEST(text_for_a_model_with_a_tokenizer_gets_a_warning),
         RUN_TEST(random_weights_depend_on_the_seed_and_not_the_mesh)};
     const test_group groups[] = {TEST_GROUP("data", data), TEST_GROUP("refusals", refusals),
                                  TEST_GROUP("models", models)};
