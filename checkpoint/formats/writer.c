@@ -5,9 +5,12 @@
 #include "checkpoint/io/draft.h"
 #include "checkpoint/native/folder.h"
 #include "dtensor/core/util.h"
+#include <fcntl.h>
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #define DEFAULT_FILE_BYTES INT64_C(5000000000)
 
@@ -25,12 +28,37 @@ struct tess_writer {
     int64_t current, written; /* the first unfinished tensor, and its elements so far */
 };
 
-static bool belongs_to_checkpoint(const char *name) {
-    static const char *const endings[] = {".h5",        ".safetensors", ".distcp",   ".metadata",
-                                          ".json",      ".model",       ".tiktoken", ".jinja",
-                                          "merges.txt", "vocab.txt",    ".DS_Store"};
-    for (size_t i = 0; i < TESS_COUNT_OF(endings); i++) {
-        if (tess_ends_with(name, endings[i])) return true;
+/* Whether an entry of a folder is a file that Tessera, transformers or PyTorch DCP saves there. */
+static bool belongs_to_checkpoint(int folder, const char *name) {
+    static const char *const patterns[] = {"index.h5",
+                                           "index-*.new",
+                                           "index-*.del",
+                                           "shard-*-*.h5",
+                                           "*.distcp",
+                                           ".metadata",
+                                           "*.safetensors",
+                                           "*.safetensors.index.json",
+                                           "config.json",
+                                           "generation_config.json",
+                                           "tokenizer.json",
+                                           "tokenizer_config.json",
+                                           "tokenizer.model",
+                                           "*.tiktoken",
+                                           "special_tokens_map.json",
+                                           "added_tokens.json",
+                                           "vocab.json",
+                                           "vocab.txt",
+                                           "merges.txt",
+                                           "spiece.model",
+                                           "sentencepiece.bpe.model",
+                                           "chat_template.jinja",
+                                           "chat_template.json",
+                                           ".DS_Store"};
+    struct stat found;
+    if (fstatat(folder, name, &found, AT_SYMLINK_NOFOLLOW) != 0 || S_ISDIR(found.st_mode))
+        return false;
+    for (size_t i = 0; i < TESS_COUNT_OF(patterns); i++) {
+        if (fnmatch(patterns[i], name, 0) == 0) return true;
     }
     return false;
 }
@@ -41,12 +69,14 @@ static tess_status check_folder(const char *path, bool overwrite) {
     TESS_TRY(tess_io_list(path, &listing));
     const char *stranger = NULL;
     bool checkpoint = false;
+    const int folder = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
     for (int64_t i = 0; i < listing.count; i++) {
         const char *name = listing.names[i];
-        if (!belongs_to_checkpoint(name)) stranger = name;
+        if (!belongs_to_checkpoint(folder, name)) stranger = name;
         checkpoint |= strcmp(name, "index.h5") == 0 || tess_ends_with(name, ".safetensors") ||
                       tess_ends_with(name, ".distcp");
     }
+    if (folder >= 0) close(folder);
     tess_status status = TESS_OK;
     if (listing.count && !overwrite) {
         status = TESS_FAIL(TESS_ERR_EXISTS, "it already exists");
@@ -59,6 +89,16 @@ static tess_status check_folder(const char *path, bool overwrite) {
     return status;
 }
 
+/* Replacing one file of a sharded checkpoint would destroy all of it. */
+static tess_status check_file(const char *path) {
+    tess_header header;
+    bool ours;
+    const tess_status status = tess_header_peek(NULL, path, &header, &ours);
+    if (status == TESS_ERR_MEMORY) return status;
+    if (status != TESS_OK || !ours || header.kind == TESS_HEADER_FULL) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_EXISTS, "it is part of a sharded checkpoint, so it is not replaced");
+}
+
 static tess_status check_destination(tess_writer *writer) {
     const tess_write_plan *plan = &writer->plan;
     struct stat found;
@@ -66,7 +106,8 @@ static tess_status check_destination(tess_writer *writer) {
     const bool dangling = stat(writer->path, &found) != 0;
     if (dangling || !S_ISDIR(found.st_mode)) {
         if (!plan->overwrite) return TESS_FAIL(TESS_ERR_EXISTS, "it already exists");
-        if (dangling || S_ISREG(found.st_mode)) return TESS_OK;
+        if (dangling) return TESS_OK;
+        if (S_ISREG(found.st_mode)) return check_file(writer->path);
         return TESS_FAIL(TESS_ERR_EXISTS,
                          "it is neither a file nor a folder, so it is not replaced");
     }
@@ -247,6 +288,15 @@ tess_status tess_writer_append(tess_writer *writer, const char *name, const void
     return move_on(writer, tess_error_wrap(status, "tensor '%s'", name), WRITING);
 }
 
+/* Writing takes a while, and meanwhile files may have been put in the folder to be replaced. */
+static tess_status check_again(const tess_writer *writer) {
+    const tess_write_plan *plan = &writer->plan;
+    const bool whole = writer->needs_draft || plan->catalog.info.format == TESS_FORMAT_SAFETENSORS;
+    struct stat found;
+    if (!whole || !plan->overwrite || stat(writer->path, &found) != 0) return TESS_OK;
+    return S_ISDIR(found.st_mode) ? check_folder(writer->path, true) : TESS_OK;
+}
+
 tess_status tess_writer_publish(tess_writer *writer) {
     TESS_TRY(expect_stage(writer, WRITING));
     const tess_stored_tensor *next = advance(writer);
@@ -255,7 +305,8 @@ tess_status tess_writer_publish(tess_writer *writer) {
                          "%s: tensor '%s' has %" PRId64 " of its %" PRId64 " elements",
                          writer->path, next->name, writer->written, tess_shape_numel(&next->shape));
     }
-    tess_status status = writer->format->publish(writer->state);
+    tess_status status = check_again(writer);
+    if (status == TESS_OK) status = writer->format->publish(writer->state);
     if (status == TESS_OK && writer->needs_draft) status = tess_draft_publish(&writer->draft);
     return move_on(writer, status, PUBLISHED);
 }

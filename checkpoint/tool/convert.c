@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #define WRITER_BYTES (17 * MIB) /* its queue of writes */
 
@@ -48,11 +49,44 @@ static bool is_folder(const char *path) {
     return stat(path, &found) == 0 && S_ISDIR(found.st_mode);
 }
 
-static tess_status check_apart(const char *source, const char *destination) {
+static bool is_or_holds(const char *outer, const char *inner) {
     char from[PATH_MAX], to[PATH_MAX];
-    if (!realpath(source, from) || !realpath(destination, to)) return TESS_OK;
+    if (!realpath(inner, from) || !realpath(outer, to)) return false;
     const size_t length = strlen(to);
-    if (strncmp(from, to, length) != 0 || (from[length] && from[length] != '/')) return TESS_OK;
+    return strncmp(from, to, length) == 0 && (!from[length] || from[length] == '/');
+}
+
+/* Whether the file at `path` has payload of a source that is several files. */
+static tess_status holds_payload(const conversion *c, const char *path, bool *holds) {
+    const char *source = c->opts->paths[0], *slash = strrchr(source, '/');
+    char file[2 * PATH_MAX];
+    /* The source is their folder, or an index in it. */
+    const int start = is_folder(source) ? snprintf(file, PATH_MAX, "%s/", source)
+                                        : snprintf(file, PATH_MAX, "%.*s",
+                                                   slash ? (int)(slash + 1 - source) : 0, source);
+    const tess_stored_tensor *tensor;
+    for (int64_t t = 0; !*holds && (tensor = tess_reader_tensor(c->reader, t)); t++) {
+        const tess_stored_box *boxes;
+        int64_t count;
+        TRY(tess_reader_boxes(c->reader, tensor->name, &boxes, &count));
+        for (int64_t i = 0; i < count && boxes[i].file && !*holds; i++) {
+            snprintf(file + smaller(start, PATH_MAX), PATH_MAX, "%s", boxes[i].file);
+            *holds = is_or_holds(path, file);
+        }
+    }
+    return TESS_OK;
+}
+
+static tess_status check_apart(const conversion *c) {
+    const char *source = c->opts->paths[0], *destination = c->opts->paths[1];
+    const tess_format format = tess_reader_info(c->reader)->format;
+    bool clash = is_or_holds(destination, source);
+    /* No writer replaces a file of a sharded checkpoint, but it may any safetensors file. */
+    if ((format == TESS_FORMAT_SAFETENSORS || format == TESS_FORMAT_DCP_SAFETENSORS) &&
+        access(destination, F_OK) == 0) {
+        TRY(holds_payload(c, destination, &clash));
+    }
+    if (!clash) return TESS_OK;
     return FAIL(TESS_ERR_EXISTS, "writing %s would destroy the source %s", destination, source);
 }
 
@@ -143,7 +177,7 @@ static tess_status declare_tokenizer(conversion *c) {
 
 static tess_status declare(conversion *c) {
     const options *opts = c->opts;
-    TRY(check_apart(opts->paths[0], opts->paths[1]));
+    TRY(check_apart(c));
     const tess_status status = tess_writer_create(opts->paths[1], &opts->writer, &c->writer);
     if (status == TESS_ERR_EXISTS && !opts->writer.overwrite) {
         return FAIL(status, "%s already exists; --force replaces it", opts->paths[1]);

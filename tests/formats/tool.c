@@ -300,8 +300,12 @@ static void overwriting_takes_force_and_never_the_source(void **state) {
     TESSERA(1, "convert @dtypes.safetensors out --to sharded",
             "out already exists; --force replaces it");
     TESSERA(1, "convert out/index.h5 ./out/ --to safetensors --force", "would destroy the source");
+    TESSERA(1, "convert out out/index.h5 --to full --force", "part of a sharded checkpoint");
     TESSERA(0, "diff out @dcp", "0 different");
     TESSERA(0, "convert @dtypes.safetensors out --to safetensors --force", "wrote");
+    TESSERA(1, "convert out out/model.safetensors --to safetensors --dtype f16 --force",
+            "would destroy the source");
+    TESSERA(0, "diff out @dtypes.safetensors", "0 different");
     TESSERA(0, "convert @dcp_safetensors out --to sharded --force", "wrote");
     assert_null(strstr(names_in("out"), "safetensors"));
     TESSERA(0, "diff out @dcp_safetensors", "4 identical");

@@ -1,6 +1,7 @@
 #include "tests/formats/suite.h"
 
 #include <math.h>
+#include <stdio.h>
 
 static const struct {
     const char *path;
@@ -164,6 +165,23 @@ static void only_a_checkpoint_is_replaced_and_only_on_request(void **state) {
                  "holds 'thesis.tex'");
     put_text("data/results.h5", "");
     assert_error(tess_writer_create("data", &opts, &writer), TESS_ERR_EXISTS, "holds 'results.h5'");
+    const char *strangers[][2] = {{"a", "eval.json"}, {"b", "data.h5"}, {"c", "old.safetensors/x"}};
+    for (int i = 0; i < 3; i++) {
+        put_text(printed("%s/model.safetensors", strangers[i][0]), "");
+        put_text(printed("%s/%s", strangers[i][0], strangers[i][1]), "");
+        assert_error(tess_writer_create(strangers[i][0], &opts, &writer), TESS_ERR_EXISTS, "holds");
+    }
+
+    /* Nor is a file deleted that is put in the folder while its successor is written. */
+    put_text("busy/model.safetensors", "");
+    for (int sharded = 0; sharded < 2; sharded++) {
+        writer = start("busy", sharded ? TESS_FORMAT_SHARDED : TESS_FORMAT_SAFETENSORS, true);
+        assert_ok(tess_writer_begin(writer));
+        put_text("busy/notes.txt", "");
+        assert_error(tess_writer_publish(writer), TESS_ERR_EXISTS, "holds 'notes.txt'");
+        tess_writer_release(&writer);
+        assert_int_equal(remove("busy/notes.txt"), 0);
+    }
 
     /* A checkpoint that appears meanwhile is not overwritten either. */
     writer = start("late.safetensors", TESS_FORMAT_SAFETENSORS, false);
