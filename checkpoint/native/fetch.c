@@ -52,7 +52,8 @@ static tess_status verify(fetch *f, const void *data, int64_t begin, int64_t end
     for (int64_t block = first; block < last; block++) {
         if (f->buffers->found[block - first] != f->buffers->expected[block - f->held.begin]) {
             return TESS_FAIL(TESS_ERR_CORRUPT,
-                             "%s is damaged: the block at byte %" PRId64 " fails its checksum",
+                             "%s is damaged or was edited: the block at byte %" PRId64
+                             " fails its checksum",
                              extent->file->path, extent->offset + block * f->block_bytes);
         }
     }

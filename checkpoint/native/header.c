@@ -3,6 +3,7 @@
 #include "checkpoint/native/checksum.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static const uint64_t magic = 0x4152455353455489; /* "\x89TESSERA" */
@@ -57,12 +58,36 @@ bool tess_header_holds(const tess_header *header, int64_t offset, int64_t bytes)
            bytes <= header->file_bytes - offset;
 }
 
-tess_status tess_header_check_extent(const tess_io_file *file, const tess_header *header) {
+static tess_status check_structure(const tess_io_file *file, const tess_header *header) {
+    const int64_t bytes = header->structure_bytes;
+    if (bytes == 0) return TESS_OK;
+    if (bytes > TESS_MAX_STRUCTURE_BYTES || !tess_header_holds(header, sizeof *header, bytes)) {
+        return TESS_FAIL(TESS_ERR_CORRUPT, "the header of %s is malformed", file->path);
+    }
+    char *structure;
+    TESS_TRY(TESS_NEW(structure, bytes));
+    tess_status status = tess_io_read(file, structure, bytes, sizeof *header);
+    if (status == TESS_OK && tess_checksum(structure, bytes) != header->structure_checksum) {
+        status =
+            TESS_FAIL(TESS_ERR_CORRUPT,
+                      "%s was changed by another program, such as h5py or h5repack, or its "
+                      "HDF5 structure is damaged; to use a changed file, copy its datasets to a "
+                      "new HDF5 file",
+                      file->path);
+    }
+    free(structure);
+    return status;
+}
+
+tess_status tess_header_check_file(const tess_io_file *file, const tess_header *header,
+                                   bool salvage) {
     if (file->bytes < header->file_bytes) {
         return TESS_FAIL(TESS_ERR_CORRUPT,
-                         "%s is truncated: it has %" PRId64 " of %" PRId64 " bytes", file->path,
-                         file->bytes, header->file_bytes);
+                         "%s is truncated, or another program has rewritten it: it has %" PRId64
+                         " of %" PRId64 " bytes",
+                         file->path, file->bytes, header->file_bytes);
     }
+    if (!salvage || file->bytes != header->file_bytes) TESS_TRY(check_structure(file, header));
     for (int i = 0; i < TESS_REGION_COUNT; i++) {
         if (!tess_header_holds(header, header->regions[i].offset, header->regions[i].bytes)) {
             return TESS_FAIL(TESS_ERR_CORRUPT, "region %d of %s lies outside it", i, file->path);

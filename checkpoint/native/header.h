@@ -9,6 +9,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the format is little-
 
 #define TESS_FORMAT_VERSION 1
 #define TESS_REGION_COUNT 16
+#define TESS_MAX_STRUCTURE_BYTES (16 << 20)
 #define TESS_INDEX_NAME "index.h5"
 
 typedef enum tess_header_kind {
@@ -32,7 +33,11 @@ typedef struct tess_header {
     int64_t has_virtual_datasets;
     int64_t checksums_offset;
     tess_region regions[TESS_REGION_COUNT]; /* a shard's by dtype; in the other kinds, the tables */
-    int64_t reserved[7];
+    /* The bytes after the header, where HDF5 describes the file. Only other programs read them, so
+     * they are checked to notice that one has changed the file. */
+    int64_t structure_bytes;
+    uint64_t structure_checksum;
+    int64_t reserved[5];
     uint64_t checksum;
 } tess_header;
 _Static_assert(sizeof(tess_header) == 512, "the header fills the smallest user block");
@@ -47,8 +52,11 @@ tess_status tess_header_read(const tess_io_file *file, tess_header *header, bool
 /* The same for tess_io_join(folder, name). */
 tess_status tess_header_peek(const char *folder, const char *name, tess_header *header, bool *ours);
 
-/* Checks that the file is as long as its header says, and that the regions lie inside it. */
-tess_status tess_header_check_extent(const tess_io_file *file, const tess_header *header);
+/* Checks that no other program has changed the file's structure, that it is as long as its header
+ * says, and that the regions lie inside it. With `salvage` the first is skipped if the size is
+ * exact, since the change may then be damage to bytes that Tessera does not need. */
+tess_status tess_header_check_file(const tess_io_file *file, const tess_header *header,
+                                   bool salvage);
 
 /* Whether `bytes` at `offset` lie between the header and the end of its file. */
 bool tess_header_holds(const tess_header *header, int64_t offset, int64_t bytes);

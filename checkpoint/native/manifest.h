@@ -124,8 +124,9 @@ tess_status tess_manifest_add_tiling(tess_manifest *manifest, const tess_catalog
 /* Checks the limits that a reader will apply. */
 tess_status tess_manifest_check_limits(const tess_manifest *manifest);
 
-/* Reads the tables of an index or a full file, and checks all of them but for coverage. */
-tess_status tess_manifest_read(const tess_io_file *file, const tess_header *header,
+/* Reads the tables of an index or a full file, and checks all of them but for coverage. `salvage`
+ * is for tess_header_check_file. */
+tess_status tess_manifest_read(const tess_io_file *file, const tess_header *header, bool salvage,
                                tess_manifest *manifest);
 
 /* Adds the tensors, in order, and the aliases, values and mesh to an empty catalog. */

@@ -25,6 +25,7 @@ typedef struct native_reader {
     part *open[MAX_OPEN_FILES];
     int64_t open_count; /* ever */
     tess_fetcher *fetcher;
+    bool salvage;
 } native_reader;
 
 static tess_status get_part(native_reader *reader, int64_t rank, part **out) {
@@ -76,7 +77,7 @@ static tess_status check_shard(const native_reader *reader, int64_t rank, part *
         return TESS_FAIL(TESS_ERR_CORRUPT, "%s belongs to another checkpoint or rank",
                          p->file.path);
     }
-    TESS_TRY(tess_header_check_extent(&p->file, &p->header));
+    TESS_TRY(tess_header_check_file(&p->file, &p->header, reader->salvage));
     return check_contents(reader, rank, p);
 }
 
@@ -214,7 +215,7 @@ static tess_status open_head(const tess_source *source, tess_io_file *file, tess
 /* Takes over `file` if it is a full one. */
 static tess_status load_tables(native_reader *reader, tess_io_file *file,
                                const tess_header *header) {
-    TESS_TRY(tess_manifest_read(file, header, &reader->manifest));
+    TESS_TRY(tess_manifest_read(file, header, reader->salvage, &reader->manifest));
     const int64_t count = header->kind == TESS_HEADER_FULL ? 1 : reader->manifest.rank_count;
     TESS_TRY(TESS_NEW(reader->parts, count + 1));
     reader->part_count = count;
@@ -244,6 +245,7 @@ static tess_status native_open(const tess_source *source, tess_catalog *catalog,
     if (!file.path) goto cleanup;
     TESS_TRY_GOTO(TESS_NEW(reader, 1));
     *state = reader;
+    reader->salvage = source->skip_checksums;
     TESS_TRY_GOTO(tess_fetcher_create(!source->skip_checksums, &reader->fetcher));
     TESS_TRY_GOTO(load_tables(reader, &file, &header));
     TESS_TRY_GOTO(tess_manifest_catalog(&reader->manifest, catalog));

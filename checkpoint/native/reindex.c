@@ -13,7 +13,7 @@ static tess_status read_index(const tess_io_file *file, tess_header *header,
         return TESS_FAIL(TESS_ERR_ARGUMENT, "%s is not the index of a sharded checkpoint",
                          file->path);
     }
-    TESS_TRY(tess_manifest_read(file, header, manifest));
+    TESS_TRY(tess_manifest_read(file, header, false, manifest));
     tess_catalog catalog = {0};
     tess_status status = tess_manifest_catalog(manifest, &catalog);
     if (status == TESS_OK) status = tess_catalog_seal(&catalog);

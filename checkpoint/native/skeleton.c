@@ -58,6 +58,34 @@ static tess_status populate_full(tess_image *image, void *user) {
     return tess_view_add_plain(image, d->placed);
 }
 
+/* Lowers *end to the offset of a dataset, unless that is empty and so has none. */
+static void stop_at(int64_t *end, int64_t offset) {
+    if (offset > 0) *end = tess_min(*end, offset);
+}
+
+/* Hashes the image up to the first payload or block checksum, with the tables put in it. */
+static void hash_structure(const design *d, tess_skeleton *skeleton) {
+    tess_header *header = &skeleton->header;
+    const int64_t begin = sizeof *header;
+    int64_t end = tess_min(skeleton->image_bytes, begin + TESS_MAX_STRUCTURE_BYTES);
+    stop_at(&end, header->checksums_offset);
+    for (int i = 0; !d->manifest && i < TESS_REGION_COUNT; i++) {
+        stop_at(&end, header->regions[i].offset);
+    }
+    for (int64_t t = 0; d->placed && t < tess_manifest_rows(d->placed, TESS_TABLE_TENSORS); t++) {
+        const tess_tensor_row *row = tess_manifest_row(d->placed, TESS_TABLE_TENSORS, t);
+        stop_at(&end, row->offset);
+    }
+    for (int i = 0; d->manifest && i < TESS_TABLE_COUNT; i++) {
+        const tess_region *table = &header->regions[i];
+        const int64_t bytes = tess_min(table->bytes, end - table->offset);
+        if (bytes <= 0) continue;
+        memcpy(skeleton->image + table->offset, d->manifest->tables[i].data, (size_t)bytes);
+    }
+    header->structure_bytes = end - begin;
+    header->structure_checksum = tess_checksum(skeleton->image + begin, end - begin);
+}
+
 static tess_status build(tess_image_function *populate, design *d, tess_skeleton *skeleton) {
     tess_header *header = d->header = &skeleton->header;
     if (d->manifest) {
@@ -71,6 +99,7 @@ static tess_status build(tess_image_function *populate, design *d, tess_skeleton
         header->regions[i].bytes = table->count;
         header->regions[i].checksum = tess_checksum(table->data, table->count);
     }
+    hash_structure(d, skeleton);
     tess_header_seal(header);
     memcpy(skeleton->image, header, sizeof *header);
     return TESS_OK;
@@ -106,7 +135,7 @@ tess_status tess_skeleton_full(tess_manifest *manifest, int64_t block_count,
 tess_status tess_skeleton_write(const tess_skeleton *skeleton, const tess_manifest *manifest,
                                 const tess_io_file *file) {
     TESS_TRY(tess_io_reserve(file, skeleton->header.file_bytes));
-    /* The image has zeros where it overlaps a dataset, so it goes first. */
+    /* The image may have zeros where it overlaps a dataset, so it goes first. */
     TESS_TRY(tess_io_write(file, skeleton->image, skeleton->image_bytes, 0));
     for (int i = 0; manifest && i < TESS_TABLE_COUNT; i++) {
         const tess_region *region = &skeleton->header.regions[i];

@@ -156,7 +156,7 @@ static void rewrite_index(const char *path, void (*change)(tess_manifest *)) {
     bool ours;
     assert_ok(tess_io_open(NULL, index.text, &file));
     assert_ok(tess_header_read(&file, &header, &ours));
-    assert_ok(tess_manifest_read(&file, &header, &manifest));
+    assert_ok(tess_manifest_read(&file, &header, false, &manifest));
     tess_io_close(&file);
     if (change) change(&manifest);
     assert_ok(tess_skeleton_index(&manifest, false, &skeleton));
@@ -280,6 +280,7 @@ int main(int argc, char **argv) {
         FOLDER_TEST(a_partial_read_is_verified),
         FOLDER_TEST(no_damage_gives_wrong_values),
         FOLDER_TEST(crafted_files_get_a_message),
+        FOLDER_TEST(changes_by_other_programs_are_refused),
         FOLDER_TEST(boxes_that_overlap_are_refused),
         FOLDER_TEST(virtual_datasets_can_be_added_later),
         FOLDER_TEST(indices_may_pass_two_to_the_31st),

@@ -14,6 +14,7 @@ extern path_text target;
 /* tampering.c */
 void no_damage_gives_wrong_values(void **state);
 void crafted_files_get_a_message(void **state);
+void changes_by_other_programs_are_refused(void **state);
 
 /* publishing.c */
 void an_offline_writer_may_fail_or_die_at_any_call(void **state);

@@ -63,6 +63,7 @@ class File:
         header = words(self.data[:512])
         assert self.data[:8] == b"\x89TESSERA" and header[1] == 1
         assert header[63] == checksum(self.data[:504]) and len(self.data) >= header[5]
+        assert header[56] > 0 and header[57] == checksum(self.data[512 : 512 + header[56]])
         self.kind, self.id, self.rank, self.next_checksum = (header[i] for i in (2, 3, 4, 7))
         self.regions = words(self.data[64:448], 3)
         self.next_box = [offset for offset, _, _ in self.regions]

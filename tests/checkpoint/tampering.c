@@ -3,6 +3,7 @@
 #include "checkpoint/native/manifest.h"
 #include "tests/checkpoint/format.h"
 
+#include <hdf5.h>
 #include <unistd.h>
 
 static void damage_is_noticed_or_harmless(const char *path, const char *file) {
@@ -44,6 +45,7 @@ static void craft(const char *file, const char *original, int64_t bytes, int64_t
             continue;
         region->checksum = tess_checksum(copy + region->offset, region->bytes);
     }
+    if (at >= (int64_t)sizeof header) header.structure_bytes = 0;
     header.checksum = tess_checksum(&header, offsetof(tess_header, checksum));
     memcpy(copy, &header, sizeof header);
     assert_true(write_file(file, copy, bytes));
@@ -84,6 +86,10 @@ static void craft_each_word(const char *path, const char *file) {
         }
     }
     assert_true(refused > 50);
+    for (size_t k = 0; k < TESS_COUNT_OF(words); k++) {
+        craft(file, original, bytes, offsetof(tess_header, structure_bytes), words[k]);
+        assert_int_equal(verify_all(path), words[k] ? TESS_ERR_CORRUPT : TESS_OK);
+    }
     craft(file, original, bytes, offsetof(tess_header, version), 2);
     assert_error(verify_all(path), TESS_ERR_UNSUPPORTED, "format version 2");
     assert_true(write_file(file, original, bytes));
@@ -97,4 +103,53 @@ void crafted_files_get_a_message(void **state) {
     remove_tree(target.text);
     assert_ok(sample_write(target.text, TESS_FORMAT_FULL, 0));
     craft_each_word(target.text, target.text);
+}
+
+typedef enum hdf5_edit { ADD, DELETE, RENAME, SET_ATTRIBUTE, NOTHING } hdf5_edit;
+
+static void edit_with_hdf5(const char *path, hdf5_edit edit) {
+    const hid_t file = H5Fopen(path, H5F_ACC_RDWR, H5P_DEFAULT), scalar = H5Screate(H5S_SCALAR);
+    const int64_t step = 5;
+    hid_t made = H5I_INVALID_HID;
+    if (edit == ADD) {
+        made = H5Dcreate2(file, "model/new", H5T_STD_I64LE, scalar, H5P_DEFAULT, H5P_DEFAULT,
+                          H5P_DEFAULT);
+        assert_true(H5Dwrite(made, H5T_NATIVE_INT64, H5S_ALL, H5S_ALL, H5P_DEFAULT, &step) >= 0);
+    } else if (edit == DELETE) {
+        assert_true(H5Ldelete(file, "model/embed", H5P_DEFAULT) >= 0);
+    } else if (edit == RENAME) {
+        assert_true(H5Lmove(file, "model/embed", file, "model/e", H5P_DEFAULT, H5P_DEFAULT) >= 0);
+    } else if (edit == SET_ATTRIBUTE) {
+        made = H5Aopen(file, "step", H5P_DEFAULT);
+        assert_true(H5Awrite(made, H5T_NATIVE_INT64, &step) >= 0);
+    }
+    assert_true(made < 0 || H5Idec_ref(made) >= 0);
+    assert_true(H5Sclose(scalar) >= 0 && H5Fclose(file) >= 0);
+}
+
+static tess_status open_to_salvage(const char *path) {
+    const tess_reader_opts opts = TESS_READER_OPTS(.skip_checksums = true);
+    tess_reader *reader;
+    const tess_status status = tess_reader_create(path, &opts, &reader);
+    tess_reader_release(&reader);
+    return status;
+}
+
+void changes_by_other_programs_are_refused(void **state) {
+    for (tess_format format = TESS_FORMAT_SHARDED; format <= TESS_FORMAT_FULL; format++) {
+        const path_text file =
+            format == TESS_FORMAT_FULL ? target : path_in(target.text, "index.h5");
+        for (hdf5_edit edit = ADD; edit <= NOTHING; edit++) {
+            remove_tree(target.text);
+            assert_ok(sample_write(target.text, format, 0));
+            edit_with_hdf5(file.text, edit);
+            if (edit == NOTHING) break;
+            assert_error(sample_check(target.text, 0), TESS_ERR_CORRUPT, "another program");
+            if (edit == ADD) assert_int_equal(open_to_salvage(target.text), TESS_ERR_CORRUPT);
+        }
+        assert_ok(sample_check(target.text, 0));
+        assert_true(flip_bit(file.text, sizeof(tess_header) + 100));
+        assert_error(sample_check(target.text, 0), TESS_ERR_CORRUPT, "structure is damaged");
+        assert_ok(open_to_salvage(target.text));
+    }
 }

@@ -215,6 +215,7 @@ static void tamper(uint8_t *image, int64_t image_bytes, const uint8_t *edits, si
         if (inside && original.kind != TESS_HEADER_SHARD)
             r->checksum = tess_checksum(image + r->offset, r->bytes);
     }
+    if (header.structure_bytes == original.structure_bytes) header.structure_bytes = 0;
     tess_header_seal(&header);
     memcpy(image, &header, sizeof header);
 }
