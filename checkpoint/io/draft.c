@@ -68,6 +68,22 @@ static tess_status clear_leftovers(const tess_draft *draft, const char *prefix) 
     return status;
 }
 
+static tess_status prefix_of(const char *name, char **prefix) {
+    if (strlen(name) <= MAX_STEM_BYTES) return tess_string_format(prefix, ".%s.", name);
+    return tess_string_format(prefix, "." TESS_IO_ID ".", tess_digest_string(0, name));
+}
+
+tess_status tess_draft_clear(const char *folder, const char *name) {
+    tess_draft draft = {.parent = (char *)folder};
+    char *prefix = NULL;
+    tess_status status = tess_io_join(folder, name, &draft.path);
+    if (status == TESS_OK) status = prefix_of(name, &prefix);
+    if (status == TESS_OK) status = clear_leftovers(&draft, prefix);
+    free(prefix);
+    free(draft.path);
+    return status;
+}
+
 static tess_status check_target(const tess_draft *draft) {
     struct stat info;
     if (stat(draft->path, &info) != 0) {
@@ -124,11 +140,7 @@ tess_status tess_draft_begin(const char *path, bool is_folder, bool overwrite, t
         if (!draft->path) TESS_TRY_GOTO(tess_io_errno("resolve", path));
         TESS_TRY_GOTO(tess_io_split(draft->path, &draft->parent, &name));
     }
-    if (strlen(name) <= MAX_STEM_BYTES) {
-        TESS_TRY_GOTO(tess_string_format(&prefix, ".%s.", name));
-    } else {
-        TESS_TRY_GOTO(tess_string_format(&prefix, "." TESS_IO_ID ".", tess_digest_string(0, name)));
-    }
+    TESS_TRY_GOTO(prefix_of(name, &prefix));
     TESS_TRY_GOTO(tess_io_make_folders(draft->parent, NULL));
     TESS_TRY_GOTO(clear_leftovers(draft, prefix));
     TESS_TRY_GOTO(check_target(draft));

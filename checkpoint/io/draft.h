@@ -19,6 +19,9 @@ typedef struct tess_draft {
  * check first. Close the draft after a failure too. */
 tess_status tess_draft_begin(const char *path, bool is_folder, bool overwrite, tess_draft *draft);
 
+/* Only clears what killed writers of `folder`/`name` left. */
+tess_status tess_draft_clear(const char *folder, const char *name);
+
 /* Moves the draft, whose files the caller has finished (tess_io_finish), to its path, durably, and
  * only then removes the old one. Where folders cannot be exchanged, as on NFS, the old one is moved
  * aside first; if the process dies just then, the next tess_draft_begin puts it back. */

@@ -38,10 +38,27 @@ static bool is_absent(const char *path) {
     return lstat(path, &info) != 0 && errno == ENOENT;
 }
 
+/* For a path that leads nowhere. Behind a link to nothing may be a disk that is not mounted. */
+static tess_status check_no_broken_link(const char *path) {
+    full_path part;
+    struct stat info;
+    snprintf(part.text, sizeof part.text, "%s", path);
+    while (lstat(part.text, &info) != 0) {
+        char *slash = strrchr(part.text, '/');
+        if (!slash) return TESS_OK;
+        *slash = '\0';
+    }
+    if (!S_ISLNK(info.st_mode) || stat(part.text, &info) == 0) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_IO, "%s is a symbolic link to something that is not there",
+                     part.text);
+}
+
 tess_status tess_folder_examine(const char *path, tess_folder_state *state) {
     *state = TESS_FOLDER_EMPTY;
     struct stat info;
-    if (stat(path, &info) != 0) return errno == ENOENT ? TESS_OK : tess_io_errno("examine", path);
+    if (stat(path, &info) != 0) {
+        return errno == ENOENT ? check_no_broken_link(path) : tess_io_errno("examine", path);
+    }
     if (!S_ISDIR(info.st_mode)) {
         return TESS_FAIL(TESS_ERR_EXISTS, "%s exists and is not a folder", path);
     }

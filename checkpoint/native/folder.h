@@ -15,7 +15,7 @@ typedef enum tess_folder_state {
     TESS_FOLDER_PUBLISHED   /* it has, or once had, an index of ours; it may be damaged */
 } tess_folder_state;
 
-/* Fails with EXISTS if `path` is not a folder. */
+/* Fails with EXISTS if `path` is not a folder, and with IO if it leads through a broken link. */
 tess_status tess_folder_examine(const char *path, tess_folder_state *state);
 
 /* A save in progress. All zeros is a closed one. */

@@ -21,7 +21,7 @@ typedef struct search {
     char *path; /* of the candidate being tried */
     tess_found_checkpoint *found;
     size_t reason_capacity;
-    bool damaged;
+    bool published, damaged; /* of some candidate */
 } search;
 
 static tess_status add_step(search *s, int64_t step) {
@@ -33,6 +33,7 @@ static tess_status add_step(search *s, int64_t step) {
     if (status == TESS_ERR_MEMORY) return status;
     const candidate c = {step, status == TESS_OK &&
                                    (state == TESS_FOLDER_EMPTY || state == TESS_FOLDER_UNFINISHED)};
+    s->published |= !c.unfinished;
     return tess_bytes_append(&s->candidates, &c, sizeof c);
 }
 
@@ -50,11 +51,15 @@ static tess_status list_candidates(void *user) {
         status = add_step(s, ((const int64_t *)steps.data)[i]);
     }
     tess_bytes_free(&steps);
-    if (status != TESS_OK || count > 0 || state == TESS_FOLDER_EMPTY) return status;
+    if (status != TESS_OK || state == TESS_FOLDER_EMPTY) return status;
+    if (state != TESS_FOLDER_PUBLISHED && !s->published)
+        TESS_TRY(tess_series_check_names(s->folder));
+    if (state != TESS_FOLDER_PUBLISHED && count > 0) return TESS_OK;
     if (state == TESS_FOLDER_FOREIGN) {
         /* A checkpoint in another format, or just a folder with logs in it. */
         status = tess_series_check(s->folder, false, -1, 1);
-        if (status != TESS_OK) return status == TESS_ERR_MEMORY ? status : TESS_OK;
+        if (status == TESS_ERR_MEMORY) return status;
+        if (status == TESS_ERR_NOT_FOUND) return TESS_OK;
     }
     const candidate itself = {-1, state == TESS_FOLDER_UNFINISHED};
     return tess_bytes_append(&s->candidates, &itself, sizeof itself);

@@ -1,9 +1,11 @@
 #include "checkpoint/series/series.h"
 
 #include "checkpoint/formats/format.h"
+#include "checkpoint/io/draft.h"
 #include "checkpoint/native/folder.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -90,6 +92,47 @@ static tess_status examine_step(const char *path, tess_folder_state *state, bool
     return ours ? TESS_OK : status;
 }
 
+tess_status tess_series_check_names(const char *folder) {
+    tess_io_listing listing;
+    tess_status status = tess_io_list(folder, &listing);
+    for (int64_t i = 0; i < listing.count && status == TESS_OK; i++) {
+        const char *name = listing.names[i];
+        if (strncmp(name, "step", strlen("step")) != 0) continue;
+        char *path;
+        tess_folder_state state;
+        bool is_folder;
+        TESS_TRY_GOTO(tess_io_join(folder, name, &path));
+        status = examine_step(path, &state, &is_folder);
+        if (status != TESS_ERR_MEMORY) status = TESS_OK;
+        if (state == TESS_FOLDER_PUBLISHED) {
+            status = TESS_FAIL(TESS_ERR_ARGUMENT,
+                               "%s is a checkpoint, but a search takes only the names step-N, with "
+                               "no leading zeros or suffix; rename it, or give its own path",
+                               path);
+        }
+        free(path);
+    }
+cleanup:
+    tess_io_listing_free(&listing);
+    return status;
+}
+
+/* A killed full save leaves ".step-N.<id>.new", and its step may never be saved again. */
+static tess_status clear_drafts(const char *folder, int64_t before) {
+    tess_io_listing listing;
+    tess_status status = tess_io_list(folder, &listing);
+    for (int64_t i = 0; i < listing.count && status == TESS_OK; i++) {
+        char stem[32];
+        const char *name = listing.names[i];
+        if (name[0] != '.') continue;
+        snprintf(stem, sizeof stem, "%.*s", (int)strcspn(name + 1, "."), name + 1);
+        const int64_t step = tess_series_step(stem);
+        if (step >= 0 && step < before) status = tess_draft_clear(folder, stem);
+    }
+    tess_io_listing_free(&listing);
+    return status;
+}
+
 /* `wanted` is the number of whole checkpoints that are still to be kept. */
 static tess_status prune_step(const char *path, int64_t *wanted) {
     tess_folder_state state;
@@ -110,7 +153,8 @@ tess_status tess_series_prune(const char *path, int64_t keep) {
     char *folder, *name;
     TESS_TRY(tess_io_split(path, &folder, &name));
     tess_bytes steps = {0};
-    tess_status status = tess_series_list(folder, &steps);
+    tess_status status = clear_drafts(folder, tess_series_step(name));
+    if (status == TESS_OK) status = tess_series_list(folder, &steps);
     int64_t wanted = keep - 1;
     for (int64_t i = 0; i < steps.count / (int64_t)sizeof(int64_t) && status == TESS_OK; i++) {
         const int64_t step = ((const int64_t *)steps.data)[i];

@@ -17,6 +17,10 @@ tess_status tess_series_list(const char *folder, tess_bytes *steps);
  * `payload`, that they match their checksums. */
 tess_status tess_series_check(const char *path, bool payload, int32_t part, int32_t parts);
 
+/* Fails with ARGUMENT if the folder has a checkpoint that is named almost like a step, such as
+ * step-007 or step-7.h5. */
+tess_status tess_series_check_names(const char *folder);
+
 /* With the checkpoint at `path` durable: keeps it and the `keep` - 1 whole ones before it, and
  * removes earlier ones and unfinished saves. Later steps, and whatever is not ours, stay. */
 tess_status tess_series_prune(const char *path, int64_t keep);

@@ -131,10 +131,10 @@ typedef struct tess_found_checkpoint {
 } tess_found_checkpoint;
 
 /* Finds the newest whole checkpoint among `folder`/step-N (N unpadded), the ranks sharing the work
- * of verifying it. If `folder` is itself a checkpoint, that is the only candidate. Fails with
- * NOT_FOUND only if nothing was ever published there: the folder is absent, or has nothing but
- * unfinished saves. If all are damaged it fails with CORRUPT. *found is set, alike on all ranks,
- * after these two failures too. Collective over `mesh`. */
+ * of verifying it. `folder` may itself be a checkpoint, which then counts as older than any step in
+ * it. Fails with NOT_FOUND only if no step was ever published there: the folder is absent, or has
+ * nothing but unfinished saves. If all are damaged it fails with CORRUPT. *found is set, alike on
+ * all ranks, after these two failures too. Collective over `mesh`. */
 TESS_API tess_status tess_checkpoint_find(tess_mesh *mesh, const char *folder,
                                           const tess_find_opts *opts,
                                           tess_found_checkpoint **found);

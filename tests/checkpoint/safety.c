@@ -156,6 +156,43 @@ void a_search_tells_no_checkpoint_from_no_whole_one(void **state) {
     EXPECT(count_files(step_path(2), "*") == test_size() + 1);
 }
 
+void a_search_does_not_take_hidden_checkpoints_for_none(void **state) {
+    tess_mesh *mesh = test_mesh(test_size(), 1);
+    tess_found_checkpoint *found;
+    ON_RANK_0(symlink("unmounted", test_path("link")) == 0);
+    ALL_ERROR(tess_checkpoint_find(mesh, test_path("link/"), NULL, &found), TESS_ERR_IO, "link to");
+    ALL_ERROR(tess_checkpoint_find(mesh, test_path("link/run"), NULL, &found), TESS_ERR_IO,
+              "link to");
+    ON_RANK_0(mkdir(test_path("run"), 0777) == 0 && symlink("unmounted", step_path(3)) == 0);
+    expect_found(mesh, test_path("run"), NULL, TESS_ERR_CORRUPT, -1, 1);
+
+    ALL_OK(save_version(mesh, test_path("a/step-007"), 7, NULL));
+    ALL_ERROR(tess_checkpoint_find(mesh, test_path("a"), NULL, &found), TESS_ERR_ARGUMENT,
+              "step-007");
+    ALL_OK(save_version(mesh, test_path("b/step-7.h5"), 7, SAVE_OPTS(.format = TESS_FORMAT_FULL)));
+    ALL_ERROR(tess_checkpoint_find(mesh, test_path("b"), NULL, &found), TESS_ERR_ARGUMENT,
+              "step-7.h5");
+
+    ALL_OK(save_version(mesh, test_path("c/step-4"), 4, NULL));
+    ON_RANK_0(mkdir(test_path("c/step-4/step-5"), 0777) == 0);
+    expect_found(mesh, test_path("c/step-4"), NULL, TESS_OK, 4, 1);
+
+    ON_RANK_0(mkdir(test_path("d"), 0777) == 0 &&
+              write_file(test_path("d/model.safetensors"), "cut", 3));
+    expect_found(mesh, test_path("d"), NULL, TESS_ERR_CORRUPT, -1, 1);
+}
+
+void keep_clears_killed_full_saves(void **state) {
+    tess_mesh *mesh = test_mesh(test_size(), 1);
+    const char *run = test_path("run");
+    ON_RANK_0(mkdir(run, 0777) == 0 &&
+              write_file(test_path("run/.step-1.0123456789abcdef.new"), "x", 1) &&
+              write_file(test_path("run/.step-1.notes"), "mine", 4) &&
+              write_file(test_path("run/.step-3.0123456789abcdef.new"), "x", 1));
+    ALL_OK(save_version(mesh, step_path(2), 2, SAVE_OPTS(.format = TESS_FORMAT_FULL, .keep = 1)));
+    EXPECT(count_files(run, ".step-1.*.new") == 0 && count_files(run, "*") == 3);
+}
+
 void keep_counts_only_whole_earlier_checkpoints(void **state) {
     tess_mesh *mesh = test_mesh(test_size(), 1);
     const char *run = test_path("run");

@@ -37,6 +37,8 @@
     X(a_save_replaces_only_a_checkpoint)                                                           \
     X(a_search_passes_over_damage_and_says_why)                                                    \
     X(a_search_tells_no_checkpoint_from_no_whole_one)                                              \
+    X(a_search_does_not_take_hidden_checkpoints_for_none)                                          \
+    X(keep_clears_killed_full_saves)                                                               \
     X(keep_counts_only_whole_earlier_checkpoints)
 
 #define DECLARE_TEST(name) void name(void **state);
