@@ -159,7 +159,8 @@ void a_search_tells_no_checkpoint_from_no_whole_one(void **state) {
 void a_search_does_not_take_hidden_checkpoints_for_none(void **state) {
     tess_mesh *mesh = test_mesh(test_size(), 1);
     tess_found_checkpoint *found;
-    ON_RANK_0(symlink("unmounted", test_path("link")) == 0);
+    const char *link = test_path("link");
+    ON_RANK_0(symlink("unmounted", link) == 0);
     ALL_ERROR(tess_checkpoint_find(mesh, test_path("link/"), NULL, &found), TESS_ERR_IO, "link to");
     ALL_ERROR(tess_checkpoint_find(mesh, test_path("link/run"), NULL, &found), TESS_ERR_IO,
               "link to");
