@@ -18,24 +18,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from make_llama import SHAPES
+from make_llama import SHAPES, llama_config
 from torch_train import parallelize
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaForCausalLM
 
 
 def training_state(name: str, tp: int) -> dict[str, Any]:
-    hidden, ffn, layers, heads, kv_heads, vocabulary, _ = SHAPES[name]
-    config = LlamaConfig(
-        hidden_size=hidden,
-        intermediate_size=ffn,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        vocab_size=vocabulary,
-        tie_word_embeddings=False,
-    )
     with torch.device("meta"):
-        model: Any = LlamaForCausalLM(config)
+        model: Any = LlamaForCausalLM(llama_config(SHAPES[name]))
     parallelize(model, dist.get_world_size() // tp, tp, "cpu", torch.float32)
     model.to_empty(device="cpu")
     weights = model.state_dict()

@@ -24,18 +24,9 @@ SHAPES: dict[str, Shape] = {
 }
 
 
-def write_llama(
-    shape: Shape,
-    out: Path,
-    seed: int,
-    tokens: int = 1 << 18,
-    dtype: torch.dtype = torch.float32,
-    **overrides: Any,
-) -> None:
-    """Write the folder, with weights stored as `dtype`. `overrides` go to LlamaConfig."""
+def llama_config(shape: Shape, **overrides: Any) -> Any:
     hidden, ffn, layers, heads, kv_heads, vocab, tied = shape
-    torch.manual_seed(seed)
-    config = LlamaConfig(
+    return LlamaConfig(
         hidden_size=hidden,
         intermediate_size=ffn,
         num_hidden_layers=layers,
@@ -48,14 +39,27 @@ def write_llama(
         initializer_range=hidden**-0.5,
         **overrides,
     )
+
+
+def write_llama(
+    shape: Shape,
+    out: Path,
+    seed: int,
+    tokens: int = 1 << 18,
+    dtype: torch.dtype = torch.float32,
+    **overrides: Any,
+) -> None:
+    """Write the folder, with weights stored as `dtype`. `overrides` go to LlamaConfig."""
+    torch.manual_seed(seed)
+    config = llama_config(shape, **overrides)
     model = LlamaForCausalLM(config)
     for weight in model.parameters():
         if weight.ndim == 1:
             torch.nn.init.normal_(weight, mean=1.0, std=0.1)
     model.to(dtype).save_pretrained(out)
     rng = np.random.default_rng(seed)
-    successor = rng.permutation(vocab)
-    ids = rng.integers(vocab, size=tokens)
+    successor = rng.permutation(config.vocab_size)
+    ids = rng.integers(config.vocab_size, size=tokens)
     for i in np.flatnonzero(rng.random(tokens) < 0.8):
         ids[i] = successor[ids[i - 1]]
     ids.astype("<u4").tofile(out / "tokens.bin")
