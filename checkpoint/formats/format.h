@@ -53,7 +53,7 @@ tess_status tess_reader_check(tess_reader *reader, const char *name, const tess_
 /* What a writer was told. It outlives the format's state. */
 typedef struct tess_write_plan {
     const char *path;
-    bool overwrite;
+    bool overwrite, skip_sync;
     int64_t max_file_bytes;
     tess_catalog catalog; /* sealed; its info has the format, the mesh and rank_count */
     tess_placement (*placements)[TESS_MAX_AXES]; /* of each tensor */

@@ -136,8 +136,10 @@ static tess_status describe(const writer *w, int64_t index, json_t *metadata, js
 }
 
 static tess_status open_output(const writer *w, const char *name, bool create, tess_io_file *file) {
-    if (w->draft.is_folder) return tess_io_open_output(w->draft.temporary, name, create, file);
-    return tess_io_open_output(NULL, w->draft.temporary, false, file);
+    TESS_TRY(w->draft.is_folder ? tess_io_open_output(w->draft.temporary, name, create, file)
+                                : tess_io_open_output(NULL, w->draft.temporary, false, file));
+    if (w->plan->skip_sync) tess_io_skip_sync(file);
+    return TESS_OK;
 }
 
 /* Creates a file of `file_bytes` that starts with `data`. */

@@ -134,11 +134,17 @@ static tess_status configure(tess_writer *writer, const char *path, const tess_w
     }
     if (!*path) return TESS_FAIL(TESS_ERR_ARGUMENT, "the path is empty");
     if (opts->max_file_bytes < 0) return TESS_FAIL(TESS_ERR_ARGUMENT, "max_file_bytes is negative");
+    TESS_TRY(tess_reserved_check(opts->reserved, "tess_writer_opts"));
+    if (opts->skip_sync && opts->overwrite) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT,
+                         "skip_sync with overwrite could lose both the old and the new checkpoint");
+    }
     char *copy = NULL;
     TESS_TRY(tess_string_copy(path, &copy));
     for (size_t end = strlen(copy); end > 1 && copy[end - 1] == '/';) copy[--end] = 0;
     plan->path = writer->path = copy;
     plan->overwrite = opts->overwrite != 0;
+    plan->skip_sync = opts->skip_sync != 0;
     plan->max_file_bytes = opts->max_file_bytes ? opts->max_file_bytes : DEFAULT_FILE_BYTES;
     plan->catalog.info.format = opts->format;
     plan->catalog.info.rank_count = 1;

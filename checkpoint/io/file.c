@@ -92,6 +92,12 @@ tess_status tess_io_open_output(const char *folder, const char *name, bool creat
     return TESS_OK;
 }
 
+void tess_io_skip_sync(tess_io_file *file) {
+    if (file->direct_fd >= 0) close(file->direct_fd);
+    file->direct_fd = -1;
+    file->skip_sync = true;
+}
+
 tess_status tess_io_read(const tess_io_file *file, void *data, int64_t bytes, int64_t offset) {
     for (int64_t done = 0; done < bytes;) {
         const ssize_t got =
@@ -137,7 +143,7 @@ tess_status tess_io_suspend(tess_io_file *file) {
 }
 
 tess_status tess_io_finish(tess_io_file *file) {
-    if (fsync(file->fd) == 0) return tess_io_suspend(file);
+    if (file->skip_sync || fsync(file->fd) == 0) return tess_io_suspend(file);
     const tess_status status = tess_io_errno("sync", file->path);
     tess_io_close(file);
     return status;

@@ -10,6 +10,7 @@ typedef struct tess_io_file {
     int fd;
     int direct_fd; /* the same file past the page cache, or -1 */
     int64_t bytes; /* its size when it was opened */
+    bool skip_sync;
 } tess_io_file;
 
 /* Fails with "cannot <action> <path>: <reason>" and the status that fits errno. */
@@ -29,6 +30,9 @@ tess_status tess_io_open(const char *folder, const char *name, tess_io_file *fil
 /* Opens it for writing. With `create` the file must be new, and without it must exist. */
 tess_status tess_io_open_output(const char *folder, const char *name, bool create,
                                 tess_io_file *file);
+
+/* Makes all writes to an output go through the page cache, and tess_io_finish only close it. */
+void tess_io_skip_sync(tess_io_file *file);
 
 /* Reads exactly `bytes`. A file that ends before them is CORRUPT. */
 tess_status tess_io_read(const tess_io_file *file, void *data, int64_t bytes, int64_t offset);

@@ -23,6 +23,7 @@ typedef struct native_writer {
     target *targets; /* by rank */
     int64_t target_count, open_count, max_open;
     char *scratch;
+    bool skip_sync;
 } native_writer;
 
 /* An earlier tensor of the same type and shape with the same placements; NULL if none is near. */
@@ -72,11 +73,12 @@ static tess_status open_target(native_writer *writer, int64_t rank, bool create)
         writer->open_count = 0;
     }
     writer->open_count++;
-    if (!writer->folder.path) {
-        return tess_io_open_output(NULL, writer->draft.temporary, false, file);
-    }
-    return tess_io_open_output(writer->folder.path, tess_shard_name(writer->manifest.id, rank).text,
-                               create, file);
+    const tess_file_name shard = tess_shard_name(writer->manifest.id, rank);
+    TESS_TRY(writer->folder.path
+                 ? tess_io_open_output(writer->folder.path, shard.text, create, file)
+                 : tess_io_open_output(NULL, writer->draft.temporary, false, file));
+    if (writer->skip_sync) tess_io_skip_sync(file);
+    return TESS_OK;
 }
 
 static tess_status start_target(native_writer *writer, int64_t rank) {
@@ -122,6 +124,7 @@ static tess_status native_begin(const tess_write_plan *plan, void **state) {
     native_writer *writer;
     TESS_TRY(TESS_NEW(writer, 1));
     *state = writer;
+    writer->skip_sync = plan->skip_sync;
     const bool full = plan->catalog.info.format == TESS_FORMAT_FULL;
     tess_manifest *manifest = &writer->manifest;
     TESS_TRY(tess_manifest_describe(manifest, &plan->catalog));

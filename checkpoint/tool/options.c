@@ -44,6 +44,7 @@ void print_help(void) {
          "  --plan FILE           JSON: {\"*.o_proj.weight\": {\"tp\": 1, \"dp\": 0}, \"*\": "
          "{\"dp\": 0}}\n"
          "  --force               replace a checkpoint at DST\n"
+         "  --no-sync             do not wait for the disk; not with --force\n"
          "\n"
          "Exit status: 0 success, 1 failure or difference, 2 wrong usage.");
 }
@@ -142,6 +143,7 @@ typedef enum option_id {
     OPT_STATS,
     OPT_IGNORE_VALUES,
     OPT_FORCE,
+    OPT_NO_SYNC,
     OPTION_COUNT
 } option_id;
 
@@ -170,7 +172,8 @@ static const struct {
                          [OPT_QUIET] = {"--quiet", READERS},
                          [OPT_STATS] = {"--stats", FOR(INSPECT)},
                          [OPT_IGNORE_VALUES] = {"--ignore-values", FOR(DIFF)},
-                         [OPT_FORCE] = {"--force", FOR(CONVERT)}};
+                         [OPT_FORCE] = {"--force", FOR(CONVERT)},
+                         [OPT_NO_SYNC] = {"--no-sync", FOR(CONVERT)}};
 
 static tess_status set_value(options *opts, option_id id, const char *value) {
     switch (id) {
@@ -218,7 +221,11 @@ static tess_status finish(options *opts, const bool *given) {
     opts->ignore_values = given[OPT_IGNORE_VALUES];
     opts->tolerant = given[OPT_ATOL] || given[OPT_RTOL];
     opts->writer.overwrite = given[OPT_FORCE];
+    opts->writer.skip_sync = given[OPT_NO_SYNC];
     if (opts->command != CONVERT) return TESS_OK;
+    if (given[OPT_NO_SYNC] && given[OPT_FORCE]) {
+        return USAGE("--no-sync with --force could lose both the old and the new checkpoint");
+    }
     const tess_format to = opts->writer.format;
     if (!given[OPT_TO]) return USAGE("convert needs --to sharded, --to full or --to safetensors");
     if (given[OPT_PLAN] && !given[OPT_MESH]) return USAGE("--plan needs --mesh");

@@ -146,6 +146,10 @@ typedef struct tess_writer_opts {
                                default 5 GB */
     tess_shape mesh;        /* SHARDED: the mesh that layouts refer to; default one rank */
     const char *const *axis_names; /* one per mesh axis; default "axis0", "axis1" and so on */
+    int32_t
+        skip_sync; /* non-zero: publishing does not wait for the payload to reach the disk, so a
+                      power failure soon after may damage it; refused together with `overwrite` */
+    int32_t reserved;
 } tess_writer_opts;
 #define TESS_WRITER_OPTS(...) TESS_SIZED(tess_writer_opts, __VA_ARGS__)
 
@@ -183,7 +187,8 @@ TESS_API tess_status tess_writer_begin(tess_writer *writer);
 TESS_API tess_status tess_writer_append(tess_writer *writer, const char *name, const void *data,
                                         int64_t numel);
 
-/* Makes the complete checkpoint durable and moves it to its path in one step. */
+/* Makes the complete checkpoint durable, unless `skip_sync` is set, and moves it to its path in one
+ * step. */
 TESS_API tess_status tess_writer_publish(tess_writer *writer);
 
 /* Gives a sharded checkpoint's index.h5 the virtual datasets that a very large save leaves out,

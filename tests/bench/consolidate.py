@@ -4,8 +4,8 @@
 
 DIR/tessera and DIR/dcp are the checkpoints that checkpoint.py leaves; missing ones are saved first.
 Sources are in the page cache. Tessera's times are of the whole process, with checksums verified and
-the result synced to disk. PyTorch's leave out its start-up, and it does not sync. Figures are the
-median, with the least and the most, of all rounds. Prints a Markdown table.
+the result synced to disk, but for `--no-sync`. PyTorch's leave out its start-up, and it does not
+sync. Figures are the median, with the least and the most, of all rounds. Prints a Markdown table.
 """
 
 import argparse
@@ -55,6 +55,11 @@ def compare(args: argparse.Namespace) -> None:
     rows = {
         "PyTorch `dcp_to_torch_save`": ([sys.executable, "-c", PYTORCH], "dcp", "out.pt"),
         "Tessera, sharded to full": ([*convert, "--to=full"], "tessera", "out.h5"),
+        "Tessera, sharded to full, `--no-sync`": (
+            [*convert, "--to=full", "--no-sync"],
+            "tessera",
+            "out.h5",
+        ),
         "Tessera, sharded to safetensors": (
             [*convert, "--to=safetensors"],
             "tessera",

@@ -287,6 +287,7 @@ int main(int argc, char **argv) {
         FOLDER_TEST(names_cannot_leave_a_folder),
         FOLDER_TEST(an_offline_writer_may_fail_or_die_at_any_call),
         FOLDER_TEST(a_live_save_is_not_taken_for_a_leftover),
+        FOLDER_TEST(skip_sync_publishes_without_syncing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -19,5 +19,6 @@ void changes_by_other_programs_are_refused(void **state);
 /* publishing.c */
 void an_offline_writer_may_fail_or_die_at_any_call(void **state);
 void a_live_save_is_not_taken_for_a_leftover(void **state);
+void skip_sync_publishes_without_syncing(void **state);
 
 #endif

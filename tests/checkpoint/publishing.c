@@ -92,3 +92,29 @@ void a_live_save_is_not_taken_for_a_leftover(void **state) {
         assert_int_equal(count_files(target.text, "*"), 5);
     }
 }
+
+void skip_sync_publishes_without_syncing(void **state) {
+    const float data[4] = {0};
+    for (int i = 0; i < 6; i++) {
+        tess_writer_opts opts =
+            TESS_WRITER_OPTS(.format = (tess_format)(i / 2), .skip_sync = i % 2);
+        tess_writer *writer;
+        remove_tree(target.text);
+        disk_start((disk_plan){0});
+        assert_ok(tess_writer_create(target.text, &opts, &writer));
+        assert_ok(tess_writer_add_tensor(writer, "w", TESS_F32, &(tess_layout){TESS_SHAPE(4)}));
+        assert_ok(tess_writer_begin(writer));
+        assert_ok(tess_writer_append(writer, "w", data, 4));
+        assert_ok(tess_writer_publish(writer));
+        tess_writer_release(&writer);
+        assert_int_equal(disk_stop().published_unsynced, opts.skip_sync);
+
+        tess_reader *reader;
+        assert_ok(tess_reader_create(target.text, NULL, &reader));
+        assert_ok(tess_reader_verify(reader, "w"));
+        tess_reader_release(&reader);
+        opts.skip_sync = opts.overwrite = 1;
+        assert_error(tess_writer_create(target.text, &opts, &writer), TESS_ERR_ARGUMENT,
+                     "lose both");
+    }
+}

@@ -111,6 +111,7 @@ static void wrong_usage_exits_with_2(void **state) {
         {"diff a", "takes 2 paths, not 1"},
         {"verify a --force", "verify has no option --force"},
         {"convert a b", "needs --to"},
+        {"convert a b --to full --no-sync --force", "could lose both"},
         {"convert a b --to", "--to needs a value"},
         {"convert a b --to=dcp", "'dcp' is not sharded"},
         {"convert a b --to full --dtype i32", "--dtype: 'i32'"},
@@ -312,6 +313,9 @@ static void overwriting_takes_force_and_never_the_source(void **state) {
     TESSERA(0, "index out", "has its virtual datasets already");
     TESSERA(1, "index @dcp", "dcp");
     assert_string_equal(names_in("."), "out ");
+    TESSERA(1, "convert @dcp out --to sharded --no-sync", "already exists");
+    TESSERA(0, "convert out quick --to safetensors --no-sync", "wrote");
+    TESSERA(0, "diff out quick", "4 identical");
 }
 
 #define LARGE "{'w':{'dtype':'F32','shape':[2,8388608],'data_offsets':[0,67108864]}}"
