@@ -163,15 +163,23 @@ static void report_missing(comparison *c, const side *holder, const char *name, 
  * nothing. */
 static tess_status compare_names(comparison *c, int from, const tess_stored_tensor *tensor) {
     const tess_reader *other = c->sides[1 - from].reader;
-    bool shared = false;
-    for (int32_t n = 0; n <= tensor->alias_count; n++)
-        shared |= tess_reader_find(other, name_at(tensor, n)) != NULL;
+    const tess_stored_tensor *twin = NULL;
+    bool twin_selected = false;
+    for (int32_t n = 0; n <= tensor->alias_count; n++) {
+        const tess_stored_tensor *match = tess_reader_find(other, name_at(tensor, n));
+        if (match) twin = match;
+        twin_selected |= match && is_selected(c->opts, name_at(tensor, n));
+    }
     const tess_stored_tensor *compared = NULL;
     for (int32_t n = 0; n <= tensor->alias_count; n++) {
         const char *name = name_at(tensor, n);
         const tess_stored_tensor *match = tess_reader_find(other, name);
         if (!is_selected(c->opts, name)) continue;
-        if (!match) report_missing(c, &c->sides[from], name, shared ? CLOSE : DIFFERENT);
+        if (twin && !twin_selected) {
+            /* The filters left out every name under which the values would have been compared. */
+            return compare_tensors(c, name, from == 0 ? tensor : twin, from == 0 ? twin : tensor);
+        }
+        if (!match) report_missing(c, &c->sides[from], name, twin ? CLOSE : DIFFERENT);
         if (!match || from == 1 || match == compared) continue;
         TRY(compare_tensors(c, name, tensor, match));
         compared = match;

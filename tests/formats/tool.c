@@ -205,6 +205,23 @@ static void verify_lists_every_damaged_tensor(void **state) {
             "damaged: model/up.weight: ", "damaged: model/down.weight: ", "__3_0.distcp");
 }
 
+static void diff_compares_a_tied_name_that_one_side_lacks(void **state) {
+    const tess_writer_opts opts = TESS_WRITER_OPTS(.format = TESS_FORMAT_FULL);
+    tess_writer *writer;
+    assert_ok(tess_writer_create("tied", &opts, &writer));
+    assert_ok(tess_writer_add_tensor(writer, "model/w", TESS_F32, &(tess_layout){TESS_SHAPE(2)}));
+    assert_ok(tess_writer_add_alias(writer, "model/head", "model/w"));
+    assert_ok(tess_writer_begin(writer));
+    assert_ok(tess_writer_append(writer, "model/w", (float[]){1, 2}, 2));
+    assert_ok(tess_writer_publish(writer));
+    tess_writer_release(&writer);
+    put_vector("same", TESS_F32, (float[]){1, 2}, 2, 7);
+    put_vector("other", TESS_F32, (float[]){1, 5}, 2, 7);
+    TESSERA(0, "diff tied same --include model/head", "1 identical");
+    TESSERA(1, "diff tied other --include model/head", "model/head: largest difference 3");
+    TESSERA(1, "diff other tied --include model/head", "model/head: largest difference 3");
+}
+
 static void diff_reports_the_largest_difference(void **state) {
     put_vector("a", TESS_F32, (float[]){1, 100, NAN, 0}, 4, 7);
     put_vector("b", TESS_F32, (float[]){1.25F, 101, NAN, -0.0F}, 4, 7);
@@ -387,6 +404,7 @@ int main(void) {
         FOLDER_TEST(names_from_files_are_printed_escaped),
         FOLDER_TEST(verify_lists_every_damaged_tensor),
         FOLDER_TEST(diff_reports_the_largest_difference),
+        FOLDER_TEST(diff_compares_a_tied_name_that_one_side_lacks),
         FOLDER_TEST(casting_leaves_integers_and_step_counts_alone),
         FOLDER_TEST(filters_and_renames_choose_the_names),
         FOLDER_TEST(an_export_has_its_config_and_tokenizer),
