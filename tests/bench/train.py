@@ -172,11 +172,11 @@ def print_steps(table: dict[Case, Results], args: argparse.Namespace) -> None:
 
 
 def step_gflop(model: Path, args: argparse.Namespace) -> float:
-    """The matrix products of a step, forward and backward, with attention's unmasked."""
+    """The matrix products of a step, forward and backward, without masked attention."""
     config = json.loads((model / "config.json").read_text())
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     keys = hidden // heads * config["num_key_value_heads"]
-    layer = hidden * (2 * hidden + 2 * keys + 3 * config["intermediate_size"] + 2 * args.seq)
+    layer = hidden * (2 * hidden + 2 * keys + 3 * config["intermediate_size"] + args.seq)
     weights = config["num_hidden_layers"] * layer + hidden * config["vocab_size"]
     return float(6 * weights * args.batch * args.seq / 1e9)
 
