@@ -59,8 +59,10 @@ add_mutant(no_wait_before_pageable_copy memory.c "tess_cuda_wait_stream(stream)"
            test_cuda_standin_objects 1 a_pageable_source* "failed: read_float")
 add_mutant(unordered_communicators collectives.c "cudaStreamWaitEvent(stream->native, turn, 0)"
            cudaSuccess test_cuda_standin_objects 2 *_order "communicators run in no set order")
+# Which rule an unsettled group breaks first depends on when the stand-in's streams wake.
 add_mutant(unsettled_group collectives.c "tess_cuda_comm_settle(cuda, comm, result, label)" TESS_OK
-           test_cuda_standin_objects 2 *_order "before the previous operation|failed: read_float")
+           test_cuda_standin_objects 2 *_order
+           "before the previous operation|run in no set order|failed: read_float")
 
 if(TESSERA_EXAMPLES)
   set(steady ${CMAKE_CURRENT_SOURCE_DIR}/steady_trainer.sh
