@@ -32,10 +32,16 @@ install(FILES ${PROJECT_BINARY_DIR}/TesseraConfig.cmake cmake/Dependencies.cmake
 set(private_libraries ${HDF5_C_LIBRARIES} ${ZLIB_LIBRARIES} ${jansson_LIBRARY} ${xxhash_LIBRARY}
     ${dnnl_LIBRARY} ${MPI_C_LIBRARIES} ${OpenMP_C_LIBRARIES} ${TESS_CUDART_LIBRARY}
     -lpthread -ldl -lrt -lm)
+foreach(library IN LISTS HDF5_C_LIBRARIES)
+  if(TARGET ${library}) # as HDF5's own CMake package names it
+    list(TRANSFORM private_libraries REPLACE "^${library}$" "$<TARGET_LINKER_FILE:${library}>")
+  endif()
+endforeach()
 list(JOIN private_libraries " " private_libraries)
 file(RELATIVE_PATH pc_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig
      ${CMAKE_INSTALL_FULL_INCLUDEDIR})
-configure_file(cmake/tessera.pc.in tessera.pc @ONLY)
+configure_file(cmake/tessera.pc.in tessera.pc.in @ONLY)
+file(GENERATE OUTPUT tessera.pc INPUT ${PROJECT_BINARY_DIR}/tessera.pc.in)
 install(FILES ${PROJECT_BINARY_DIR}/tessera.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
 if(PROJECT_IS_TOP_LEVEL)

@@ -29,6 +29,7 @@ if [ "$way" = installed ]; then
 else
     options=("-DTESSERA_GIT=file://$root" "-DTESSERA_COMMIT=$(git -C "$root" rev-parse HEAD)")
 fi
+if command -v ninja >/dev/null; then options+=(-G Ninja); fi
 cmake -S source -B build --log-level=WARNING -DHDF5_NO_FIND_PACKAGE_CONFIG_FILE=ON "${options[@]}"
 cmake --build build --parallel "$(nproc)" --target client_c client_cxx client_static
 

@@ -7,7 +7,8 @@ function(tess_add_standin_kernels target)
             -fno-math-errno -ffp-contract=off -fvisibility=hidden -Wall -Wextra -Wshadow
             -Wno-unknown-pragmas -Wno-missing-field-initializers -fsanitize=alignment)
   if(TESSERA_SANITIZE)
-    list(APPEND flags -O1 -g1)
+    # src/alignment.c has only the handler that the recovering form calls.
+    list(APPEND flags -O1 -g1 -fsanitize-recover=alignment)
   endif()
   if(TESSERA_WERROR)
     list(APPEND flags -Werror)
