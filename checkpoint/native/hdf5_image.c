@@ -201,6 +201,22 @@ cleanup:
     return status;
 }
 
+/* Ends the file where its superblock says. An HDF5 program that opens it for writing cuts it to
+ * that length even if it changes nothing, and the file must not then count as truncated. */
+static tess_status trim(tess_skeleton *skeleton) {
+    enum { VERSION_AT = 8, END_AT = 28 }; /* in a superblock of version 2 or 3 */
+    const char *superblock = skeleton->image + sizeof(tess_header);
+    int64_t end;
+    memcpy(&end, superblock + END_AT, sizeof end);
+    if (superblock[VERSION_AT] < 2 || end <= (int64_t)sizeof(tess_header) ||
+        end > skeleton->header.file_bytes) {
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED, "HDF5 wrote a superblock of an unknown kind");
+    }
+    skeleton->header.file_bytes = end;
+    skeleton->image_bytes = tess_min(skeleton->image_bytes, end);
+    return TESS_OK;
+}
+
 static tess_status build(tess_image_function *populate, void *user, bool large,
                          tess_skeleton *skeleton) {
     int64_t metadata_bytes = 2048;
@@ -209,7 +225,8 @@ static tess_status build(tess_image_function *populate, void *user, bool large,
         metadata_bytes = skeleton->header.file_bytes + skeleton->header.file_bytes / 8;
         tess_skeleton_free(skeleton);
     }
-    return build_once(populate, user, metadata_bytes, H5D_ALLOC_TIME_EARLY, skeleton);
+    TESS_TRY(build_once(populate, user, metadata_bytes, H5D_ALLOC_TIME_EARLY, skeleton));
+    return trim(skeleton);
 }
 
 tess_status tess_image_build(tess_image_function *populate, void *user, bool large,

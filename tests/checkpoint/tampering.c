@@ -135,6 +135,18 @@ static tess_status open_to_salvage(const char *path) {
     return status;
 }
 
+/* Newer HDF5 libraries cut a file to its superblock's end address when they open it for writing. */
+static void assert_ends_where_hdf5_says(const char *path) {
+    int64_t end = 0;
+    FILE *file = fopen(path, "rb");
+    assert_non_null(file);
+    assert_int_equal(fseek(file, sizeof(tess_header) + 28, SEEK_SET), 0);
+    assert_int_equal(fread(&end, sizeof end, 1, file), 1);
+    assert_int_equal(fseek(file, 0, SEEK_END), 0);
+    assert_int_equal(ftell(file), end);
+    fclose(file);
+}
+
 void changes_by_other_programs_are_refused(void **state) {
     for (tess_format format = TESS_FORMAT_SHARDED; format <= TESS_FORMAT_FULL; format++) {
         const path_text file =
@@ -142,6 +154,7 @@ void changes_by_other_programs_are_refused(void **state) {
         for (hdf5_edit edit = ADD; edit <= NOTHING; edit++) {
             remove_tree(target.text);
             assert_ok(sample_write(target.text, format, 0));
+            assert_ends_where_hdf5_says(file.text);
             edit_with_hdf5(file.text, edit);
             if (edit == NOTHING) break;
             assert_error(sample_check(target.text, 0), TESS_ERR_CORRUPT, "another program");
