@@ -1,6 +1,7 @@
 # For programs with disk.c, whose disk misbehaves on request and spends no time on syncs.
 add_library(tess_test_disk INTERFACE)
-foreach(call open pwrite fallocate fsync flock rename renameat2 mkdir unlink rmdir)
+foreach(call open open64 pwrite pwrite64 fallocate fallocate64 fsync flock rename renameat2 mkdir
+             unlink rmdir)
   target_link_options(tess_test_disk INTERFACE -Wl,--wrap=${call})
 endforeach()
 

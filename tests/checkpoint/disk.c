@@ -131,6 +131,11 @@ WRAP(int, fallocate, int fd, int mode, off_t offset, off_t bytes) {
     return fails("reserve", false) ? -1 : __real_fallocate(fd, mode, offset, bytes);
 }
 
+/* The same three under the names that they take if HDF5's package sets _FILE_OFFSET_BITS. */
+__typeof__(__wrap_open) __wrap_open64 __attribute__((alias("__wrap_open")));
+__typeof__(__wrap_pwrite) __wrap_pwrite64 __attribute__((alias("__wrap_pwrite")));
+__typeof__(__wrap_fallocate) __wrap_fallocate64 __attribute__((alias("__wrap_fallocate")));
+
 WRAP(int, fsync, int fd) {
     if (fails("sync", false)) return -1;
     note_file(fd, true);
