@@ -4,6 +4,7 @@
 #include "tests/checkpoint/format.h"
 
 #include <hdf5.h>
+#include <stdio.h>
 #include <unistd.h>
 
 static void damage_is_noticed_or_harmless(const char *path, const char *file) {

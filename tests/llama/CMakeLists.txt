@@ -9,6 +9,10 @@ endif()
 
 tess_add_suite(llama_kernels SOURCES kernels.c RANKS 1 DELAYED_RANKS 1
                STANDIN_RANKS ${standin_ranks} LIBRARIES llama_cpu_kernels)
+if(TESSERA_SANITIZE MATCHES thread)
+  # ThreadSanitizer cannot see OpenMP start and join a team, and the example does not annotate that.
+  set_property(TEST llama_kernels.delayed.1 APPEND PROPERTY ENVIRONMENT TESSERA_THREADS=1)
+endif()
 target_link_libraries(test_llama_kernels PRIVATE llama_cuda_kernels)
 if(standin_ranks)
   target_link_libraries(test_llama_kernels_standin PRIVATE llama_cuda_kernels_standin)
