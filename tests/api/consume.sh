@@ -21,8 +21,8 @@ if [ "$way" = installed ]; then
     PKG_CONFIG_PATH=$(dirname "$(find "$scratch/prefix" -name tessera.pc)")
     export PKG_CONFIG_PATH
     libdir=$(pkg-config --variable=libdir tessera)
-    read -ra shared <<<"$(pkg-config --cflags --libs tessera)"
-    read -ra static <<<"$(pkg-config --cflags --libs --static tessera)"
+    read -ra shared <<<"$(pkg-config --cflags --libs tessera) ${LDFLAGS-}"
+    read -ra static <<<"$(pkg-config --cflags --libs --static tessera) ${LDFLAGS-}"
     cc source/client.c "${shared[@]}" "-Wl,-rpath,$libdir" -o pkg_shared
     cc source/client.c "${static[@]/#-ltessera/-l:libtessera.a}" -o pkg_static
     programs+=(./pkg_shared ./pkg_static)
