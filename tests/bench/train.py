@@ -245,7 +245,7 @@ def draw(table: dict[Case, Results], path: Path) -> None:
         memory.bar_label(bars, fmt="%.0f", padding=2, fontsize=8)
     speed.set_yticks(range(len(table)), [f"{case.mesh} {case.dtype}" for case in table])
     speed.invert_yaxis()
-    speed.legend(frameon=False)
+    figure.legend(loc="upper center", bbox_to_anchor=(0.5, 0), ncols=2, frameon=False)
     for axes, title in ((speed, "seconds a step"), (memory, "peak MiB of a rank")):
         axes.set_title(title, fontsize=10)
         axes.margins(x=0.12)
