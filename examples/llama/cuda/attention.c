@@ -3,18 +3,13 @@
  * Heads are first regrouped so that each (sample, KV head) is one matrix of the batch, whose rows
  * are all the queries that use that head. A block meets only the keys up to its last position, so
  * most masked scores are never computed, and the workspace grows linearly with the sequence. */
+#include "common.h"
 #include "launchers.h"
 
 #include <math.h>
 #include <tessera/ops.h>
 
 #define BLOCK_POSITIONS 128
-
-#define TRY(call)                                                                                  \
-    do {                                                                                           \
-        const tess_status try_status = (call);                                                     \
-        if (try_status != TESS_OK) return try_status;                                              \
-    } while (0)
 
 /* One pass, and its workspace as batches of matrices. */
 typedef struct pass {
