@@ -1,7 +1,7 @@
 /* The extension for parameters that are DTensors. It works from each rank's real boxes, so splits
  * may be uneven or empty, and it never replaces the program's parameter, so FSDP's record of which
  * are frozen or tied stays true. */
-#include "dtensor/core/util.h"
+#include "dtensor/tensor/tensor.h"
 #include "ext/extension.h"
 
 #include <stdlib.h>
@@ -93,8 +93,9 @@ static tess_status make_like(const tess_dtensor *model, tess_dtype dtype, tess_m
                              tess_dtensor **out) {
     const tess_dtensor_opts opts =
         TESS_DTENSOR_OPTS(.memory = memory, .partial_grads = tess_dtensor_has_partial_grads(model));
-    return tess_dtensor_create_meta(tess_dtensor_mesh(model), tess_dtensor_layout(model), dtype,
-                                    &opts, out);
+    TESS_TRY(tess_dtensor_create_meta(model->mesh, &model->layout, dtype, &opts, out));
+    (*out)->transposed = model->transposed;
+    return TESS_OK;
 }
 
 static void free_note(void *self, void *opaque) {

@@ -15,8 +15,9 @@ static tess_status check_parts(const tess_ext_layout *layout) {
     int64_t left = layout->shape.dims[layout->part_dim];
     for (int32_t i = 0; i < layout->part_count && left >= 0; i++) {
         const tess_part *part = &layout->parts[i];
-        if (!part->name && layout->part_count > 1) {
-            return TESS_FAIL(TESS_ERR_ARGUMENT, "part %d has no name", i);
+        if (!part->name != !layout->parts[0].name) {
+            return TESS_FAIL(TESS_ERR_ARGUMENT, "part %d has no name; name all parts or none",
+                             part->name ? 0 : i);
         }
         left = part->size < 0 ? -1 : left - part->size;
     }

@@ -26,9 +26,11 @@ static int32_t cutting_axes(const tess_layout *layout, const tess_shape *mesh, i
 
 static tess_status check_part(const tess_layout *layout, int32_t index) {
     const tess_part *part = &layout->parts[index];
-    if (!part->name && layout->part_count > 1)
-        return TESS_FAIL(TESS_ERR_ARGUMENT, "it has no name");
-    for (int32_t other = 0; other < index; other++) {
+    if (!part->name != !layout->parts[0].name) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "part %d has no name; name all parts or none",
+                         part->name ? 0 : index);
+    }
+    for (int32_t other = 0; part->name && other < index; other++) {
         if (strcmp(layout->parts[other].name, part->name) != 0) continue;
         return TESS_FAIL(TESS_ERR_ARGUMENT, "part %d has the same name", other);
     }

@@ -14,6 +14,7 @@ struct tess_dtensor {
     tess_tensor local;
     tess_sharded_tensor sharded;
     bool partial_grads;
+    bool transposed; /* a linear layer's weight that is [in, out] */
     bool owns_storage;
 
     tess_part *parts;

@@ -7,7 +7,8 @@
 
 typedef struct planned_param {
     char *name;
-    tess_tp_style style;
+    tess_tp_style style; /* never a transposed one */
+    bool transposed;
     tess_layout layout;
     tess_part *parts;
 } planned_param;
@@ -57,8 +58,13 @@ static tess_status add_parts(planned_param *param, const tess_tp_rule *rule, int
     return TESS_OK;
 }
 
+static tess_tp_style untransposed(tess_tp_style style) {
+    if (style == TESS_TP_COLUMN_TRANSPOSED) return TESS_TP_COLUMN;
+    return style == TESS_TP_ROW_TRANSPOSED ? TESS_TP_ROW : style;
+}
+
 static tess_status apply_rule(planned_param *param, const tess_tp_rule *rule) {
-    const tess_tp_style style = rule->style;
+    const tess_tp_style style = untransposed(rule->style);
     const int64_t ndim = param->layout.shape.ndim;
     const bool cut = style == TESS_TP_COLUMN || style == TESS_TP_ROW || style == TESS_TP_VOCABULARY;
     if (cut && ndim != 1 && ndim != 2) {
@@ -68,7 +74,8 @@ static tess_status apply_rule(planned_param *param, const tess_tp_rule *rule) {
     param->style = style;
     if (style == TESS_TP_ROW && ndim == 1) return TESS_OK;
 
-    const int32_t dim = style == TESS_TP_ROW ? 1 : 0;
+    param->transposed = style != rule->style && ndim == 2;
+    const int32_t dim = (style == TESS_TP_ROW) != param->transposed ? 1 : 0;
     if (rule->part_count > 0) TESS_TRY(add_parts(param, rule, dim));
     if (cut) {
         param->layout.placements[0] = rule->part_count > 0 ? (tess_placement)TESS_SHARD_PARTS
@@ -80,7 +87,7 @@ static tess_status apply_rule(planned_param *param, const tess_tp_rule *rule) {
 
 static tess_status check_rule(const tess_tp_rule *rule, int32_t index) {
     if (!rule->pattern) return TESS_FAIL(TESS_ERR_ARGUMENT, "rule %d has no pattern", index);
-    if ((unsigned)rule->style > TESS_TP_SHARED) {
+    if ((unsigned)rule->style > TESS_TP_ROW_TRANSPOSED) {
         return TESS_FAIL(TESS_ERR_ARGUMENT, "rule \"%s\": %d is not a style", rule->pattern,
                          (int)rule->style);
     }
@@ -91,7 +98,8 @@ static tess_status check_rule(const tess_tp_rule *rule, int32_t index) {
             rule->pattern, rule->part_count, TESS_MAX_PARTS, rule->parts ? "set" : "NULL");
     }
     /* A row layer sums over its ranks, so it would count a replicated part more than once. */
-    const bool may_replicate = rule->style != TESS_TP_ROW && rule->style != TESS_TP_VOCABULARY;
+    const tess_tp_style style = untransposed(rule->style);
+    const bool may_replicate = style != TESS_TP_ROW && style != TESS_TP_VOCABULARY;
     for (int32_t i = 0; i < rule->part_count; i++) {
         if (may_replicate || !rule->parts[i].replicate) continue;
         return TESS_FAIL(TESS_ERR_ARGUMENT, "rule \"%s\": this style cannot replicate a part",
@@ -193,6 +201,8 @@ tess_status tess_tp_plan_dtensor(const tess_tp_plan *plan, int64_t index, const 
     }
     const planned_param *param = &plan->params[index];
     const tess_dtensor_opts opts = TESS_DTENSOR_OPTS(.partial_grads = has_partial_grads(param, tp));
-    return tess_error_wrap(tess_dtensor_create_meta(tp->mesh, &param->layout, dtype, &opts, out),
-                           "\"%s\"", param->name);
+    TESS_TRY(tess_error_wrap(tess_dtensor_create_meta(tp->mesh, &param->layout, dtype, &opts, out),
+                             "\"%s\"", param->name));
+    (*out)->transposed = param->transposed;
+    return TESS_OK;
 }

@@ -48,7 +48,7 @@ typedef struct tess_placement {
  * head size, and k and v replicate: query heads then follow their KV head on any number of ranks.
  */
 typedef struct tess_part {
-    const char *name; /* its name in files; NULL in a tensor's only part: the tensor's name */
+    const char *name; /* its name in files. If no part has one, the tensor is stored whole. */
     int64_t size;     /* its extent along the layout's part_dim */
     int64_t granule;  /* 0 is 1 */
     int32_t groups;

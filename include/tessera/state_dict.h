@@ -4,7 +4,8 @@
  *     resume:  create, get and add in the same way, load, set the model's and the optimizer's state
  *
  * Names are "model/<parameter>" and "optim/<parameter>/<state>". A fused tensor has an entry for
- * each named part, so fused and unfused programs read each other's state. */
+ * each named part, so fused and unfused programs read each other's state. With unnamed parts it is
+ * one entry. */
 #ifndef TESSERA_STATE_DICT_H
 #define TESSERA_STATE_DICT_H
 

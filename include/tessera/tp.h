@@ -1,6 +1,7 @@
 /* Tensor parallelism: a plan that lays parameters out, and the layers that compute with them.
  *
- * Weights are DTensors on tess_tp_mesh, in PyTorch's [out, in] order. Activations are local tensors
+ * Weights are DTensors on tess_tp_mesh, in PyTorch's [out, in] order unless their style is
+ * transposed. Activations are local tensors
  * in device memory: the last dimension is the features and the others together count the tokens.
  * Between blocks an activation is *outer*: each rank has every token or, under sequence
  * parallelism, those of tess_tp_tokens. From a column layer to a row layer it is *inner*: each rank
@@ -51,8 +52,11 @@ typedef enum tess_tp_style {
     TESS_TP_VOCABULARY = 3, /* an embedding or an output head, cut by rows */
     TESS_TP_SEQUENCE = 4,   /* whole, and applied to outer activations, like a block's norm: its
                                gradients are partial under sequence parallelism */
-    TESS_TP_SHARED = 5      /* whole, and applied to inner activations, like a norm of each head:
+    TESS_TP_SHARED = 5,     /* whole, and applied to inner activations, like a norm of each head:
                                its gradients are always partial */
+    /* COLUMN and ROW for a weight that is [in, out] in memory and in files, like GPT-2's: */
+    TESS_TP_COLUMN_TRANSPOSED = 6,
+    TESS_TP_ROW_TRANSPOSED = 7
 } tess_tp_style;
 
 /* A name's *module* is the name less a final ".weight" or ".bias". A rule applies to a parameter if
@@ -60,8 +64,8 @@ typedef enum tess_tp_style {
  *
  * `parts` say how the cut dimension is fused and where it may be cut; without them it is cut
  * anywhere. A part's name replaces the module's last component: part "k_proj" of
- * "layers.3.qkv_proj.weight" is stored as "layers.3.k_proj.weight". A single part needs no name.
- * Replicated parts have partial gradients. */
+ * "layers.3.qkv_proj.weight" is stored as "layers.3.k_proj.weight". If no part has a name, the
+ * parameter is stored whole under its own. Replicated parts have partial gradients. */
 typedef struct tess_tp_rule {
     const char *pattern;
     tess_tp_style style;

@@ -35,6 +35,12 @@ const tess_state_key *tess_state_find_key(const tess_state_dict *dict, const cha
 tess_status tess_state_add_key(tess_state_dict *dict, tess_state_key_kind kind, char **name,
                                const char *text);
 
+/* Only named parts are stored apart. In the rest of this folder, a tensor with unnamed parts has
+ * none, and a tensor with none is its own part 0. */
+static inline int32_t tess_state_named_parts(const tess_part *parts, int32_t count) {
+    return count > 0 && parts[0].name ? count : 0;
+}
+
 /* The whole of part number `part`, as it lies in a contiguous buffer of its own. */
 tess_box tess_state_part_box(const tess_sharded_tensor *tensor, int32_t part);
 

@@ -36,7 +36,7 @@ static tess_status make_whole(const tess_state_dict *dict, tess_group *group,
     whole->tensor.piece_count = 0;
     if (dict->opts.rank0_only && tess_group_rank(group) != 0) return TESS_OK;
 
-    const int64_t parts = tess_max(1, model->part_count);
+    const int64_t parts = tess_max(1, tess_state_named_parts(model->parts, model->part_count));
     TESS_TRY(TESS_NEW(whole->pieces, parts));
     whole->tensor.pieces = whole->pieces;
     for (int32_t part = 0; part < parts; part++) {

@@ -6,6 +6,11 @@
 #include <string.h>
 #include <tessera/ops.h>
 
+static int32_t named_parts(const tess_param_info *info) {
+    const tess_ext_layout *layout = info->binding->call.layout;
+    return tess_state_named_parts(layout->parts, layout->part_count);
+}
+
 static tess_status add_item(tess_state_items *list, const tess_param *param, int32_t aliases,
                             tess_state_item **out) {
     const tess_param_info *info = tess_param_describe(param);
@@ -15,7 +20,7 @@ static tess_status add_item(tess_state_items *list, const tess_param *param, int
     *item = (tess_state_item){.param = param,
                               .info = info,
                               .group = tess_mesh_group(call->mesh),
-                              .part_count = (int32_t)tess_max(1, call->layout->part_count)};
+                              .part_count = (int32_t)tess_max(1, named_parts(info))};
     item->name_count = item->part_count * (1 + aliases);
     TESS_TRY(TESS_NEW(item->names, item->name_count));
     list->count++;
@@ -24,9 +29,7 @@ static tess_status add_item(tess_state_items *list, const tess_param *param, int
 }
 
 static const char *part_name(const tess_param_info *info, int32_t part) {
-    const tess_ext_layout *layout = info->binding->call.layout;
-    return layout->part_count > 0 && layout->parts[part].name ? layout->parts[part].name
-                                                              : info->name;
+    return named_parts(info) > 0 ? info->binding->call.layout->parts[part].name : info->name;
 }
 
 /* What a part is called under a tied name: "b.qkv.weight", tied to "a.qkv.weight", calls that one's
@@ -99,7 +102,7 @@ tess_status tess_state_list_optim(const tess_optim *optim, const char *prefix, t
             TESS_TRY(add_slot(list, entry->param, &entry->slots[i], prefix,
                               keys == TESS_KEYS_BY_INDEX ? index : -1));
         }
-        index += tess_max(1, tess_param_describe(entry->param)->binding->call.layout->part_count);
+        index += tess_max(1, named_parts(tess_param_describe(entry->param)));
     }
     return TESS_OK;
 }

@@ -31,9 +31,13 @@ tess_dtensor *tess_state_dict_find_dtensor(const tess_state_dict *dict, const ch
     return entry && entry->owner ? entry->owner->dtensor : NULL;
 }
 
+static bool has_named_parts(const tess_sharded_tensor *tensor) {
+    return tess_state_named_parts(tensor->parts, tensor->part_count) > 0;
+}
+
 tess_box tess_state_part_box(const tess_sharded_tensor *tensor, int32_t part) {
     tess_shape shape = tensor->shape;
-    if (tensor->part_count == 0) return tess_box_whole(&shape);
+    if (!has_named_parts(tensor)) return tess_box_whole(&shape);
     shape.dims[tensor->part_dim] = tensor->parts[part].size;
     tess_box box = tess_box_whole(&shape);
     box.part = part;
@@ -47,7 +51,7 @@ tess_status tess_state_cut_part(const tess_sharded_tensor *tensor, int32_t part,
     const tess_box range = tess_state_part_box(tensor, part);
     tess_piece *pieces = NULL;
     *out = (tess_sharded_tensor){tensor->shape, tensor->dtype, tensor->memory};
-    if (tensor->part_count > 0) out->shape.dims[dim] = range.size[dim];
+    if (has_named_parts(tensor)) out->shape.dims[dim] = range.size[dim];
 
     TESS_TRY(TESS_NEW(pieces, tensor->piece_count + 1));
     out->pieces = pieces;
@@ -59,7 +63,7 @@ tess_status tess_state_cut_part(const tess_sharded_tensor *tensor, int32_t part,
         piece->box.part = 0;
         piece->box.replicas = (int32_t)tess_max(1, source->box.replicas);
         piece->box.replica = source->box.replica;
-        if (tensor->part_count > 0) piece->box.start[dim] -= range.start[dim];
+        if (has_named_parts(tensor)) piece->box.start[dim] -= range.start[dim];
         out->piece_count++;
     }
     return TESS_OK;
@@ -118,9 +122,7 @@ tess_status tess_state_dict_add_sharded(tess_state_dict *dict, const char *name,
     TESS_REQUIRE(name);
     TESS_REQUIRE(tensor);
     TESS_TRY(tess_error_wrap(check_sharded(tensor), "cannot add \"%s\" to a state dict", name));
-    if (tensor->part_count == 0 || !tensor->parts[0].name) {
-        return tess_state_add_part(dict, name, tensor, 0, NULL);
-    }
+    if (!has_named_parts(tensor)) return tess_state_add_part(dict, name, tensor, 0, NULL);
 
     const char *slash = strrchr(name, '/');
     const int prefix_length = slash ? (int)(slash + 1 - name) : 0;

@@ -174,6 +174,7 @@ static void positions_pass_two_to_the_31(void **state) {
 
 static void bad_layouts_are_named(void **state) {
     const tess_part parts[] = {{"q", 4}, {"k", 4, 3}}, twins[] = {{"q", 4}, {"q", 4}};
+    const tess_part half_named[] = {{NULL, 4}, {"k", 4}};
     const struct {
         tess_layout layout;
         const char *text;
@@ -190,6 +191,7 @@ static void bad_layouts_are_named(void **state) {
         {{TESS_SHAPE(5), {TESS_REPLICATE}, parts, 1}, "add up to 4"},
         {{TESS_SHAPE(8), {TESS_REPLICATE}, parts, 2}, "part 1 (k)"},
         {{TESS_SHAPE(8), {TESS_REPLICATE}, twins, 2}, "same name"},
+        {{TESS_SHAPE(8), {TESS_REPLICATE}, half_named, 2}, "part 0 has no name"},
         {{TESS_SHAPE(INT64_MAX, 2)}, "overflows"},
     };
     for (size_t i = 0; i < TESS_COUNT_OF(cases); i++) {

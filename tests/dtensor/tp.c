@@ -284,6 +284,8 @@ static void bad_rules_are_named(void **state) {
                     "qkv_proj.weight\" under rule \"*qkv_proj\": the parts' sizes add up to 8");
     expect_bad_rule((tess_tp_rule){"*o_proj", TESS_TP_ROW, 1, &replicated}, TESS_ERR_ARGUMENT,
                     "cannot replicate");
+    expect_bad_rule((tess_tp_rule){"*o_proj", TESS_TP_ROW_TRANSPOSED, 1, &replicated},
+                    TESS_ERR_ARGUMENT, "cannot replicate");
     expect_bad_rule((tess_tp_rule){"*o_proj", TESS_TP_ROW, 0, &replicated}, TESS_ERR_ARGUMENT,
                     "part_count is 0");
 }

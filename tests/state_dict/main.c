@@ -27,6 +27,8 @@ int main(void) {
         RANK_TEST(adam_resumes_bit_for_bit_on_another_mesh_and_storage),
         RANK_TEST(tied_fused_and_replicated_weights_are_stored_once),
         RANK_TEST(the_callers_own_state_travels_too),
+        RANK_TEST(weights_that_a_file_fuses_or_transposes_are_saved_as_they_came),
+        RANK_TEST(a_weight_with_unnamed_parts_has_one_index),
     };
     return RUN_RANK_TESTS(tests);
 }

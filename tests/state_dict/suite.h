@@ -37,4 +37,8 @@ void adam_resumes_bit_for_bit_on_another_mesh_and_storage(void **state);
 void tied_fused_and_replicated_weights_are_stored_once(void **state);
 void the_callers_own_state_travels_too(void **state);
 
+/* stored_whole.c */
+void weights_that_a_file_fuses_or_transposes_are_saved_as_they_came(void **state);
+void a_weight_with_unnamed_parts_has_one_index(void **state);
+
 #endif
