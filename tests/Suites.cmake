@@ -24,6 +24,15 @@ function(tess_add_test name)
                        ENVIRONMENT "${TESS_TEST_ENVIRONMENT};${arg_ENV}")
 endfunction()
 
+# Sets <variable> to the setting that tells NEED_RANKS at which sizes a back end runs a suite.
+function(tess_sizes_setting variable)
+  set(bits 0)
+  foreach(n IN LISTS ARGN)
+    math(EXPR bits "${bits} | 1 << ${n}")
+  endforeach()
+  set(${variable} TESSERA_TEST_SIZES=${bits} PARENT_SCOPE)
+endfunction()
+
 # tess_add_suite(<name> SOURCES <file>... [OFFLINE] [RANKS <n>...] [DELAYED_RANKS <n>...]
 #                [STANDIN_RANKS <n>...] [LIBRARIES <library>...] [LABELS <label>...])
 # Builds the CMocka program test_<name>, which may use internal headers. An OFFLINE suite is plain
@@ -47,20 +56,23 @@ function(tess_add_suite name)
 
   target_link_libraries(${program}_objects PUBLIC ${TESS_RUNTIME_DEPENDENCIES})
   target_link_libraries(${program} PRIVATE ${program}_objects tess_test_harness tessera_static)
+  tess_sizes_setting(sizes ${arg_RANKS} ${arg_DELAYED_RANKS})
   foreach(n IN LISTS arg_RANKS)
-    tess_add_test(${name}.${n} RANKS ${n} LABELS ${arg_LABELS} COMMAND $<TARGET_FILE:${program}>)
+    tess_add_test(${name}.${n} RANKS ${n} LABELS ${arg_LABELS} ENV ${sizes}
+                  COMMAND $<TARGET_FILE:${program}>)
   endforeach()
   foreach(n IN LISTS arg_DELAYED_RANKS)
     tess_add_test(${name}.delayed.${n} RANKS ${n} LABELS threads ${arg_LABELS}
-                  ENV TESSERA_STREAMS=delayed COMMAND $<TARGET_FILE:${program}>)
+                  ENV ${sizes} TESSERA_STREAMS=delayed COMMAND $<TARGET_FILE:${program}>)
   endforeach()
   if(arg_STANDIN_RANKS AND TARGET tessera_standin)
     add_executable(${program}_standin)
     target_link_libraries(${program}_standin
                           PRIVATE ${program}_objects tess_test_harness tessera_standin)
+    tess_sizes_setting(sizes ${arg_STANDIN_RANKS})
     foreach(n IN LISTS arg_STANDIN_RANKS)
       tess_add_test(${name}.standin.${n} RANKS ${n} LABELS standin ${arg_LABELS}
-                    ENV TESSERA_TEST_DEVICE=cuda COMMAND $<TARGET_FILE:${program}_standin>)
+                    ENV ${sizes} TESSERA_TEST_DEVICE=cuda COMMAND $<TARGET_FILE:${program}_standin>)
     endforeach()
   endif()
 endfunction()

@@ -176,7 +176,7 @@ static void a_batch_mixes_kinds_types_and_sizes(void **state) {
 
 static void a_batch_holds_many_large_operations(void **state) {
     enum { COUNT = 130, NUMEL = 4099 };
-    if (test_size() > 2) test_skip(__FILE__, __LINE__);
+    NEED_RANKS_THAT(ranks <= 2);
     planned *plans = test_host(COUNT * sizeof *plans);
     tess_collective batch[COUNT];
     for (int i = 0; i < COUNT; i++) {
@@ -222,7 +222,7 @@ static void messages_of_a_pair_match_in_order(void **state) {
 }
 
 static void ranks_with_no_messages_pass_an_empty_batch(void **state) {
-    if (test_size() < 2) test_skip(__FILE__, __LINE__);
+    NEED_RANKS_THAT(ranks >= 2);
     const int32_t last = test_size() - 1;
     const buffer x = buffer_of_one(TESS_I64, test_rank());
     const tess_collective op = {test_rank() == last ? TESS_SEND : TESS_RECV,
@@ -250,7 +250,7 @@ static void groups_follow_their_own_order_of_ranks(void **state) {
 
 /* Each all-reduce needs the one before it, and only the group's order says so. */
 static void a_group_keeps_its_order_across_streams(void **state) {
-    if (test_size() < 2) test_skip(__FILE__, __LINE__);
+    NEED_RANKS_THAT(ranks >= 2);
     enum { STREAMS = 3, CALLS = 9, NUMEL = 1500 };
     const buffer x = buffer_of(TESS_F64, noise_array(1, NUMEL, 1), NUMEL, 0);
     ALL_OK(tess_stream_sync(test_stream()));

@@ -201,7 +201,7 @@ static uint32_t *add_counter(tess_state_dict *dict, int64_t rows, int64_t column
 }
 
 void tensors_larger_than_the_staging_pass_through_it(void **state) {
-    if (test_size() > 2) NEED_RANKS(2);
+    NEED_RANKS_THAT(ranks <= 2);
     const int64_t rows = 113, columns = 40001; /* over two slabs on each rank */
     tess_mesh *mesh = test_mesh(test_size(), 1);
     tess_state_dict *dicts[] = {new_dict(), new_dict()};
@@ -300,7 +300,7 @@ void replicas_are_written_once_by_all_ranks(void **state) {
 }
 
 void differing_replicas_are_detected(void **state) {
-    if (test_size() == 1) NEED_RANKS(2);
+    NEED_RANKS_THAT(ranks > 1);
     tess_mesh *mesh = test_mesh(test_size(), 1);
     const tess_save_opts *checked = SAVE_OPTS(.check_replicas = true);
     int32_t pair[2] = {0, 1};
@@ -351,7 +351,7 @@ void per_rank_state_returns_to_its_rank(void **state) {
 }
 
 void a_load_reads_only_its_share(void **state) {
-    if (test_size() != 4) NEED_RANKS(8);
+    NEED_RANKS_THAT(ranks == 4 || ranks == 8);
     tess_mesh *one = first_ranks(1, 1), *mesh = test_mesh(test_size(), 1);
     tess_state_dict *saved = new_dict();
     if (one) add_matrix(saved, "w", one, 1024, 1024, 0, 1);

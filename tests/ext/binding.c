@@ -53,7 +53,7 @@ void dtensors_keep_uneven_and_empty_splits(void **state) {
 }
 
 void ranks_that_share_a_kv_head_form_its_replica_group(void **state) {
-    if (test_size() < 3) skip();
+    NEED_RANKS_THAT(ranks >= 3);
     const tess_part parts[] = {{"q", 12, 1, 2, 0}, {"k", 2, 1, 2, 1}, {"v", 2, 1, 2, 1}};
     const tess_layout layout = {TESS_SHAPE(16, 3), {TESS_SHARD_PARTS}, parts, 3, 0};
     const int32_t head = test_rank() * 2 / test_size();

@@ -107,7 +107,7 @@ void every_failed_allocation_in_a_hook_is_reported(void **state) {
     const tess_part parts[] = {{"gate", 5}, {"up", 7}};
     const tess_layout layout = {TESS_SHAPE(12, 2), {TESS_REPLICATE, TESS_SHARD_PARTS}, parts, 2, 0};
     tess_dtensor *param = NULL;
-    if (test_device() != TESS_DEVICE_CPU) skip(); /* the stand-in's own heap must not fail */
+    NEED_CPU(); /* the stand-in's own heap must not fail */
     ALL_OK(tess_dtensor_create(square_mesh(), &layout, TESS_F32, NULL, &param));
     fail_each_allocation(use_every_hook, param);
     tess_dtensor_release(&param);

@@ -30,7 +30,7 @@ static void expect_whole(tess_fsdp *fsdp, const char *name, int64_t numel, float
 
 void opaque_storage_has_ordinary_tensors_in_its_state_dicts(void **state) {
     enum { ROWS = 11, COLUMNS = 9 };
-    if (test_device() != TESS_DEVICE_CPU) skip();
+    NEED_CPU();
     zorder_matrix matrix = {NULL, ROWS, COLUMNS};
     float *tiles = matrix.data = test_host(zorder_numel(&matrix) * sizeof(float));
     float plain[ROWS * COLUMNS];

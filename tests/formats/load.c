@@ -94,8 +94,8 @@ static tess_status export_folder(void *path) {
 }
 
 static void any_allocation_may_fail(void **state) {
+    NEED_CPU();
     NEED_RANKS(1);
-    if (test_device() != TESS_DEVICE_CPU) test_skip(__FILE__, __LINE__);
     char *folder = (char *)test_path("export");
     fail_each_allocation(export_folder, folder);
     char *paths[] = {folder, FIXTURE("dcp_oddities"), FIXTURE("dcp_safetensors"),

@@ -1,5 +1,7 @@
 #include "tests/llama/launch.h"
 
+#include "tests/support/filter.h"
+
 #include <dirent.h>
 #include <fcntl.h>
 #include <ftw.h>
@@ -264,15 +266,14 @@ int leave_folder(void **state) {
 }
 
 int run_group(int argc, char **argv, const test_group *groups, size_t count) {
-    const char *filter = getenv("TESSERA_TEST_FILTER");
     /* Tests run side by side, where threads that spin would take each other's cores. */
     setenv("OMP_WAIT_POLICY", "passive", 0);
-    if (filter) cmocka_set_test_filter(filter);
     for (size_t i = 0; argc == 4 && i < count; i++) {
         if (strcmp(argv[3], groups[i].name) != 0) continue;
         program = argv[1];
         device = argv[2];
-        return _cmocka_run_group_tests(argv[3], groups[i].tests, groups[i].count, NULL, NULL) != 0;
+        size_t picked = 0;
+        return test_run_picked(argv[3], groups[i].tests, groups[i].count, &picked) != 0;
     }
     fprintf(stderr, "usage: %s /PATH/TO/tessera-llama cpu|cuda GROUP\n", argv[0]);
     return 2;

@@ -1,5 +1,15 @@
-tess_add_suite(runtime SOURCES main.c context.c group.c mesh.c RANKS 1 4 6 STANDIN_RANKS 2
+tess_add_suite(runtime SOURCES main.c context.c group.c mesh.c RANKS 1 4 6 STANDIN_RANKS 4 6
                LIBRARIES tess_allocation_faults)
+
+# The harness fails a run that would pass by testing nothing.
+function(add_empty_run name output)
+  tess_add_test(harness.${name} ENV ${ARGN}
+                COMMAND sh -c [[out=$("$1" 2>&1); test $? = 1 && echo "$out" | grep "$2"]] sh
+                        $<TARGET_FILE:test_runtime> ${output})
+endfunction()
+tess_sizes_setting(two_only 2)
+add_empty_run(unmatched_filter "matches no test" TESSERA_TEST_FILTER=no_such_test)
+add_empty_run(always_skipped "has the ranks for it" ${two_only} TESSERA_TEST_FILTER=one_ranks_*)
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 add_executable(launch launch.c)

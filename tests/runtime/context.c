@@ -70,6 +70,7 @@ static tess_status refuse(const void *args) {
 }
 
 void a_failed_host_function_fails_the_context(void **state) {
+    NEED_CPU();
     NEED_RANKS(1);
     const tess_context_opts opts = TESS_CONTEXT_OPTS(.stream_mode = TESS_STREAMS_THREADS);
     tess_context *context;
@@ -141,6 +142,7 @@ static tess_status set_up_a_job(void *trace_path) {
 }
 
 void failing_any_allocation_fails_all_ranks(void **state) {
+    NEED_CPU();
     NEED_RANKS(4);
     fail_each_allocation(set_up_a_job, (void *)test_path("trace.json"));
 }

@@ -8,13 +8,13 @@ add_dependencies(tess_shard_tests tess_shard_test_support)
 tess_add_suite(fsdp_training SOURCES training.c LIBRARIES tess_shard_tests RANKS 1 3 4
                DELAYED_RANKS 2 STANDIN_RANKS 4)
 tess_add_suite(fsdp_cases SOURCES cases.c LIBRARIES tess_shard_tests RANKS 1 3 4 DELAYED_RANKS 2
-               STANDIN_RANKS 2)
+               STANDIN_RANKS 2 3)
 tess_add_suite(fsdp_over_tp SOURCES over_tp.c LIBRARIES tess_shard_tests RANKS 6 8 DELAYED_RANKS 4
-               STANDIN_RANKS 2)
+               STANDIN_RANKS 4)
 tess_add_suite(fsdp_calls SOURCES calls.c LIBRARIES tess_shard_tests RANKS 1 3 DELAYED_RANKS 4
-               STANDIN_RANKS 2)
+               STANDIN_RANKS 4)
 tess_add_suite(fsdp_optimizer SOURCES optimizer.c LIBRARIES tess_shard_tests RANKS 1
-               DELAYED_RANKS 4 STANDIN_RANKS 2)
+               DELAYED_RANKS 4 STANDIN_RANKS 4)
 tess_add_suite(fsdp_memory SOURCES memory.c LIBRARIES tess_shard_tests RANKS 1 4)
 tess_add_suite(fsdp_faults SOURCES faults.c LIBRARIES tess_shard_tests tess_allocation_faults
                RANKS 1 2)

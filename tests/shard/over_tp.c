@@ -62,7 +62,7 @@ static void expect_recorded_layout(const json_t *row, tess_mesh *mesh) {
 }
 
 static void shards_over_tp_are_those_of_pytorch(void **state) {
-    if (test_size() != 4 && test_size() != 6) skip();
+    NEED_RANKS_THAT(ranks == 4 || ranks == 6);
     FILE *file = fopen(TESTS_DIR "/core/layouts.jsonl", "r");
     ALL_TRUE(file != NULL);
     int matched = 0;
@@ -137,7 +137,7 @@ static void replicated_kv_heads_sum_their_gradients_and_count_once(void **state)
 
 /* The query part is uneven, so FSDP cuts the shared part in another place on each TP rank. */
 static void a_fused_weight_sums_only_its_replicated_part(void **state) {
-    if (test_size() % 2 != 0) skip();
+    NEED_RANKS_THAT(ranks % 2 == 0);
     const tess_part parts[] = {{"q", 3, 1, 1, false}, {"k", 2, 1, 1, true}};
     const double term = 1 + test_rank() % 2;
     FOR_EACH_STORAGE(storage) {
@@ -200,7 +200,7 @@ static void the_norm_counts_each_element_once_across_layouts(void **state) {
 }
 
 static void sequence_parallel_norm_weights_stay_bit_equal(void **state) {
-    if (test_size() % 2 != 0) skip();
+    NEED_RANKS_THAT(ranks % 2 == 0);
     tess_mesh *mesh = test_mesh(test_size() / 2, 2);
     tess_group *tp = NULL;
     ALL_OK(tess_mesh_axis_group(mesh, "tp", &tp));
@@ -228,7 +228,7 @@ static void sequence_parallel_norm_weights_stay_bit_equal(void **state) {
 }
 
 static void hybrid_sharding_with_tp_is_a_three_dimensional_mesh(void **state) {
-    if (test_size() % 4 != 0) skip();
+    NEED_RANKS_THAT(ranks % 4 == 0);
     const tess_axis axes[] = {{"replicate", 2}, {"dp", TESS_INFER}, {"tp", 2}};
     const tess_part parts[] = {{"q", 2, 1, 1, false}, {"k", 1, 1, 1, true}};
     const tess_layout layout = {

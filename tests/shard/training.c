@@ -102,7 +102,7 @@ static void every_strategy_accumulates_in_both_storages(void **state) {
 }
 
 static void a_block_with_two_experts_trains_to_the_reference(void **state) {
-    if (test_size() % 2 != 0) skip();
+    NEED_RANKS_THAT(ranks % 2 == 0);
     for (int flat = 0; flat < 2; flat++)
         train(test_context(),
               (toy_config){
@@ -110,7 +110,8 @@ static void a_block_with_two_experts_trains_to_the_reference(void **state) {
 }
 
 static void delayed_streams_give_the_bits_of_inline_ones(void **state) {
-    if (test_device() != TESS_DEVICE_CPU || test_size() != 4) skip();
+    NEED_CPU();
+    NEED_RANKS(4);
     static const char *const streams[] = {"compute",    "all-gather", "reduce-scatter",
                                           "all-reduce", "offload",    "hook"};
     static const toy_config configs[] = {{{[STRATEGY] = TESS_HYBRID_SHARD,

@@ -215,7 +215,8 @@ static tess_status get_and_set(void *user) {
 }
 
 void every_failed_allocation_is_reported(void **state) {
-    if (test_size() > 2 || test_device() != TESS_DEVICE_CPU) skip();
+    NEED_CPU();
+    NEED_RANKS_THAT(ranks <= 2);
     const tess_part parts[] = {{"gate", 3}, {"up", 2}};
     const tess_layout layout = {TESS_SHAPE(5, 2), {TESS_REPLICATE, TESS_SHARD_PARTS}, parts, 2};
     const tess_fsdp_opts opts = TESS_FSDP_OPTS(.extension = tess_extension_dtensor());

@@ -1,5 +1,7 @@
 #include "tests/support/harness.h"
 
+#include "tests/support/filter.h"
+
 #include <ftw.h>
 #include <limits.h>
 #include <math.h>
@@ -25,6 +27,7 @@ static struct {
     MPI_Comm verdicts; /* the harness's own, so that it works when a context has failed */
     int rank, size;
     int failures;
+    size_t skips;
     held *held;
     char folder[PATH_MAX];
 } suite = {.size = 1};
@@ -113,8 +116,18 @@ void test_fail_all(void) {
 }
 
 void test_skip(const char *file, int line) {
+    suite.skips++;
     _skip(file, line);
     abort();
+}
+
+/* Bit n of `fitting` stands for a job of n ranks. Suites.cmake gives its sizes in the same way. */
+void test_need_size(uint32_t fitting, const char *file, int line) {
+    if (suite.size < 32 && fitting >> suite.size & 1) return;
+    const char *sizes = getenv("TESSERA_TEST_SIZES");
+    if (!sizes || fitting & strtoul(sizes, NULL, 10)) test_skip(file, line);
+    test_expect(false, file, line, "no run of this suite on this back end has the ranks for it");
+    leave_failed(file, line);
 }
 
 static held *hold(void) {
@@ -198,17 +211,17 @@ int test_run(const char *name, const struct CMUnitTest *tests, size_t count) {
         MPI_Comm_size(suite.verdicts, &suite.size);
     }
     if (suite.rank > 0 && !freopen("/dev/null", "w", stdout)) end_job("cannot silence the rank");
-    const char *device = getenv("TESSERA_TEST_DEVICE"), *filter = getenv("TESSERA_TEST_FILTER");
+    const char *device = getenv("TESSERA_TEST_DEVICE");
     suite.device = device && strcmp(device, "cuda") == 0 ? TESS_DEVICE_CUDA : TESS_DEVICE_CPU;
-    if (filter) cmocka_set_test_filter(filter);
 
     const tess_context_opts opts = TESS_CONTEXT_OPTS(.device = suite.device);
     must(tess_context_create(&opts, &suite.context));
-    const int failed = _cmocka_run_group_tests(name, tests, count, NULL, NULL);
+    size_t picked = 0;
+    const int failed = test_run_picked(name, tests, count, &picked);
     must(tess_context_destroy(&suite.context));
     if (launched) {
         MPI_Comm_free(&suite.verdicts);
         MPI_Finalize();
     }
-    return failed != 0;
+    return failed ? 1 : suite.skips == picked ? 77 : 0;
 }

@@ -11,7 +11,7 @@
  *     }
  *
  * TESSERA_TEST_DEVICE=cuda runs a suite on the CUDA back end, and TESSERA_TEST_FILTER=<glob> picks
- * tests. */
+ * tests. A run that picks none fails, and one that skips them all exits with 77. */
 #ifndef TESS_TESTS_SUPPORT_HARNESS_H
 #define TESS_TESTS_SUPPORT_HARNESS_H
 
@@ -34,11 +34,16 @@ tess_device test_device(void);
 #define RANK_TEST(function) cmocka_unit_test_teardown(function, test_teardown)
 #define RUN_RANK_TESTS(tests) test_run(__FILE__, tests, sizeof(tests) / sizeof((tests)[0]))
 
-/* Skips the test unless the job has exactly `count` ranks. */
-#define NEED_RANKS(count)                                                                          \
+/* Skips the test unless `condition` holds for `ranks`, the size of the job. Fails it instead if
+ * CTest would skip it at every size that it has for this suite and back end. */
+#define NEED_RANKS_THAT(condition)                                                                 \
     do {                                                                                           \
-        if (test_size() != (count)) test_skip(__FILE__, __LINE__);                                 \
+        uint32_t fitting = 0;                                                                      \
+        for (int32_t ranks = 1; ranks < 32; ranks++) fitting |= (uint32_t)(condition) << ranks;    \
+        test_need_size(fitting, __FILE__, __LINE__);                                               \
     } while (0)
+#define NEED_RANKS(count) NEED_RANKS_THAT(ranks == (count))
+#define NEED_CPU() (test_device() == TESS_DEVICE_CPU ? (void)0 : test_skip(__FILE__, __LINE__))
 
 #define EXPECT(condition) test_expect((condition), __FILE__, __LINE__, "%s", #condition)
 #define EXPECT_THAT(condition, ...) test_expect((condition), __FILE__, __LINE__, __VA_ARGS__)
@@ -77,6 +82,7 @@ bool test_expect_status(tess_status found, tess_status expected, const char *tex
 bool test_expect_near(double found, double expected, double tolerance, const char *file, int line,
                       const char *what);
 void test_share_verdict(const char *file, int line);
+void test_need_size(uint32_t fitting, const char *file, int line);
 __attribute__((noreturn)) void test_fail_all(void);
 __attribute__((noreturn)) void test_skip(const char *file, int line);
 
