@@ -2,7 +2,10 @@
 
 #include "checkpoint/formats/text.h"
 #include "dtensor/core/util.h"
+#include <stdio.h>
 #include <stdlib.h>
+#include <strings.h>
+#include <tessera/files.h>
 
 #define SPACE " \t\r\n"
 
@@ -12,27 +15,67 @@ static const char *skip_string(const char *text) {
     return text + (*text != 0);
 }
 
+/* Whether `text` starts with an escape \uDxyy whose x is one of `digits`. */
+static bool is_surrogate(const char *text, const char *digits) {
+    return !strncasecmp(text, "\\ud", 3) && strspn(text + 3, digits) && strnlen(text, 6) == 6;
+}
+
+/* Python escapes NUL and half a surrogate pair, as in a path that is not UTF-8. */
+static void respell_string(FILE *out, const char *at, const char *end) {
+    for (size_t bytes; at < end; at += bytes) {
+        const bool pair = is_surrogate(at, "89abAB") && is_surrogate(at + 6, "cdefCDEF");
+        const bool refused = is_surrogate(at, "89abcdefABCDEF") || tess_starts_with(at, "\\u0000");
+        bytes = pair ? 12 : refused ? 6 : 1 + (at[0] == '\\' && at[1]);
+        fwrite(refused && !pair ? "\\ufffd" : at, 1, bytes, out);
+    }
+}
+
+/* Copies `text`, with what Python's json writes and Jansson refuses spelled another way. */
+static void respell(FILE *out, const char *text) {
+    for (int bytes; *text; text += bytes) {
+        bytes = (int)tess_max(1, (int64_t)strcspn(text, SPACE "\",:[]{}"));
+        const char *word = text + (*text == '-');
+        if (*text == '"') {
+            bytes = (int)(skip_string(text) - text);
+            respell_string(out, text, text + bytes);
+        } else if (tess_starts_with(word, "NaN") || tess_starts_with(word, "Infinity")) {
+            fprintf(out, "{\"__float__\": \"%.*s\"}", bytes, text);
+        } else {
+            const bool huge = bytes > 18 && word + strspn(word, "0123456789") == text + bytes;
+            fprintf(out, "%.*s%s", bytes, text, huge ? ".0" : "");
+        }
+    }
+}
+
+static tess_status parse(const char *config, char **strict, json_t **json) {
+    size_t bytes = 0;
+    FILE *out = open_memstream(strict, &bytes);
+    if (out) respell(out, config);
+    if (!out || (ferror(out) | fclose(out))) return TESS_FAIL(TESS_ERR_MEMORY, "out of memory");
+    const tess_status status = tess_json_parse(*strict, bytes, 0, "the config", json);
+    return status == TESS_ERR_CORRUPT ? TESS_ERR_ARGUMENT : status;
+}
+
+tess_status tess_config_to_json(const char *config, char **json) {
+    TESS_REQUIRE(json);
+    *json = NULL;
+    TESS_REQUIRE(config);
+    json_t *object = NULL;
+    const tess_status status = parse(config, json, &object);
+    json_decref(object);
+    if (status == TESS_OK) return TESS_OK;
+    free(*json);
+    *json = NULL;
+    return status;
+}
+
 tess_status tess_hf_config_check(const char *config, bool *untied) {
-    char *strict = NULL; /* with digits in place of Python's words */
-    TESS_TRY(tess_string_copy(config, &strict));
-    for (char *at = strict; *at;) {
-        if (tess_starts_with(at, "NaN")) memset(at, '1', strlen("NaN"));
-        if (tess_starts_with(at, "Infinity")) memset(at, '1', strlen("Infinity"));
-        at += *at == '"' ? skip_string(at) - at : 1;
-    }
-    json_error_t error;
-    json_t *json = json_loads(strict, JSON_DECODE_INT_AS_REAL, &error);
-    free(strict);
+    char *strict = NULL;
+    json_t *json = NULL;
+    const tess_status status = parse(config, &strict, &json);
     *untied = json_is_false(json_object_get(json, "tie_word_embeddings"));
-    tess_status status = TESS_OK;
-    if (!json) {
-        status =
-            TESS_FAIL(TESS_ERR_ARGUMENT, "the config is not valid JSON: line %d, column %d: %s",
-                      error.line, error.column, error.text);
-    } else if (!json_is_object(json)) {
-        status = TESS_FAIL(TESS_ERR_ARGUMENT, "the config is not a JSON object");
-    }
     json_decref(json);
+    free(strict);
     return status;
 }
 

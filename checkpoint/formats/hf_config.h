@@ -4,8 +4,7 @@
 
 #include <tessera/base.h>
 
-/* Fails unless `config` is a JSON object, in which Python's NaN and Infinity may occur. `untied`
- * says whether it sets tie_word_embeddings to false. */
+/* Fails as tess_config_to_json does. `untied`: whether it sets tie_word_embeddings to false. */
 tess_status tess_hf_config_check(const char *config, bool *untied);
 
 /* A copy of `config` for free(), in which any "dtype" or "torch_dtype" names `dtype`, as

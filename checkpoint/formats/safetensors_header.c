@@ -158,7 +158,8 @@ tess_status tess_safetensors_header_read(const tess_io_file *file,
     char *text = NULL;
     TESS_TRY(TESS_NEW(text, length + 1));
     tess_status status = tess_io_read(file, text, (int64_t)length, 8);
-    if (status == TESS_OK) status = tess_json_parse(text, length, "the header", &header->json);
+    if (status == TESS_OK)
+        status = tess_json_parse(text, length, JSON_REJECT_DUPLICATES, "the header", &header->json);
     free(text);
     TESS_TRY(status);
     TESS_TRY(parse_entries(header));

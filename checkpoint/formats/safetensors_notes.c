@@ -109,8 +109,8 @@ tess_status tess_safetensors_notes_read(const tess_safetensors_header *header, j
     const char *text = json_string_value(json_object_get(header->metadata, TESS_SAFETENSORS_NOTES));
     if (!text) return TESS_OK;
     json_t *notes = NULL;
-    TESS_TRY(
-        tess_json_parse(text, strlen(text), "the metadata '" TESS_SAFETENSORS_NOTES "'", &notes));
+    TESS_TRY(tess_json_parse(text, strlen(text), JSON_REJECT_DUPLICATES,
+                             "the metadata '" TESS_SAFETENSORS_NOTES "'", &notes));
     *verbatim = json_incref(json_object_get(notes, "verbatim"));
     const tess_status status = read_own_notes(notes, catalog);
     json_decref(notes);

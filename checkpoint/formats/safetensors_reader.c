@@ -50,7 +50,7 @@ static tess_status read_index(survey *s, const char *name) {
     tess_status status;
     TESS_TRY_GOTO(tess_io_join(s->store->folder, name, &path));
     TESS_TRY_GOTO(tess_file_read_text(path, &text));
-    TESS_TRY_GOTO(tess_json_parse(text, strlen(text), name, &s->index));
+    TESS_TRY_GOTO(tess_json_parse(text, strlen(text), JSON_REJECT_DUPLICATES, name, &s->index));
     s->weight_map = json_object_get(s->index, "weight_map");
     status = json_is_object(s->weight_map)
                  ? add_indexed_files(s, files, name)
@@ -175,7 +175,9 @@ static tess_status read_file(survey *s, int64_t file) {
     TESS_TRY_GOTO(tess_safetensors_header_read(&s->store->current, &header));
     TESS_TRY_GOTO(tess_safetensors_notes_read(&header, s->seen, s->catalog, &verbatim));
     const char *info = json_string_value(json_object_get(header.metadata, "DCP_SHARDING_INFO"));
-    if (info) TESS_TRY_GOTO(tess_json_parse(info, strlen(info), "DCP_SHARDING_INFO", &sharding));
+    if (info)
+        TESS_TRY_GOTO(tess_json_parse(info, strlen(info), JSON_REJECT_DUPLICATES,
+                                      "DCP_SHARDING_INFO", &sharding));
     s->sharded |= info && !s->weight_map;
     status = add_fragments(s, file, &header, verbatim, sharding);
 cleanup:

@@ -1,78 +1,19 @@
 #include "checkpoint/formats/text.h"
 
 #include "checkpoint/io/file.h"
+#include <errno.h>
+#include <iconv.h>
 #include <stdlib.h>
 #include <tessera/files.h>
 
-#define INVALID UINT32_MAX
-
-typedef enum encoding { UTF8, UTF16_LE, UTF16_BE, UTF32_LE, UTF32_BE, WINDOWS_1252 } encoding;
-
-typedef struct cursor {
-    const uint8_t *at, *end;
-} cursor;
-
-static bool is_scalar_value(uint32_t code) {
-    return code <= 0x10FFFF && (code < 0xD800 || code > 0xDFFF);
-}
-
-static uint32_t next_utf8(cursor *in) {
-    static const uint32_t smallest[] = {0, 0x80, 0x800, 0x10000};
-    const uint32_t lead = *in->at++;
-    if (lead < 0x80) return lead;
-    const int more = 1 + (lead >= 0xE0) + (lead >= 0xF0);
-    if (lead < 0xC0 || lead > 0xF4 || in->end - in->at < more) return INVALID;
-    uint32_t code = lead & (0x3FU >> more);
-    for (int i = 0; i < more; i++) {
-        if ((*in->at & 0xC0) != 0x80) return INVALID;
-        code = code << 6 | (*in->at++ & 0x3FU);
-    }
-    return code >= smallest[more] ? code : INVALID;
-}
-
-static uint32_t next_unit(cursor *in, int bytes, bool big_endian) {
-    if (in->end - in->at < bytes) return INVALID;
-    uint32_t unit = 0;
-    for (int i = 0; i < bytes; i++) unit = unit << 8 | in->at[big_endian ? i : bytes - 1 - i];
-    in->at += bytes;
-    return unit;
-}
-
-static uint32_t next_utf16(cursor *in, bool big_endian) {
-    const uint32_t high = next_unit(in, 2, big_endian);
-    if (high < 0xD800 || high > 0xDBFF) return high;
-    const uint32_t low = next_unit(in, 2, big_endian);
-    if (low < 0xDC00 || low > 0xDFFF) return INVALID;
-    return 0x10000 + ((high - 0xD800) << 10) + (low - 0xDC00);
-}
-
-static uint32_t next_windows_1252(cursor *in) {
-    static const uint16_t from_0x80[32] = {
-        0x20AC, 0x81,   0x201A, 0x192,  0x201E, 0x2026, 0x2020, 0x2021, 0x2C6,  0x2030, 0x160,
-        0x2039, 0x152,  0x8D,   0x17D,  0x8F,   0x90,   0x2018, 0x2019, 0x201C, 0x201D, 0x2022,
-        0x2013, 0x2014, 0x2DC,  0x2122, 0x161,  0x203A, 0x153,  0x9D,   0x17E,  0x178};
-    const uint32_t byte = *in->at++;
-    return byte >= 0x80 && byte < 0xA0 ? from_0x80[byte - 0x80] : byte;
-}
-
-static uint32_t next_code(cursor *in, encoding from) {
-    switch (from) {
-    case UTF8: return next_utf8(in);
-    case UTF16_LE:
-    case UTF16_BE: return next_utf16(in, from == UTF16_BE);
-    case UTF32_LE:
-    case UTF32_BE: return next_unit(in, 4, from == UTF32_BE);
-    default: return next_windows_1252(in);
-    }
-}
+#define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 
 bool tess_text_is_utf8(const void *data, size_t bytes) {
     if (bytes == 0) return true;
-    for (cursor in = {data, (const uint8_t *)data + bytes}; in.at < in.end;) {
-        const uint32_t code = next_utf8(&in);
-        if (code == 0 || !is_scalar_value(code)) return false;
-    }
-    return true;
+    json_t *string = memchr(data, 0, bytes) ? NULL : json_stringn(data, bytes);
+    const bool valid = string != NULL;
+    json_decref(string);
+    return valid;
 }
 
 int64_t tess_number_after(const char *text, const char *prefix) {
@@ -90,44 +31,46 @@ tess_value tess_text_value(const void *data, size_t bytes) {
 }
 
 /* Without a byte order mark, wide encodings show by the zero bytes of an ASCII first character. */
-static encoding detect(const uint8_t *data, size_t bytes) {
-    if (bytes >= 4 && !data[0] && !data[1]) return UTF32_BE;
-    if (bytes >= 4 && !data[2] && !data[3]) return UTF32_LE;
-    if (bytes >= 2 && (!data[0] || (data[0] == 0xFE && data[1] == 0xFF))) return UTF16_BE;
-    if (bytes >= 2 && (!data[1] || (data[0] == 0xFF && data[1] == 0xFE))) return UTF16_LE;
-    const bool marked = bytes >= 3 && memcmp(data, "\xEF\xBB\xBF", 3) == 0;
-    return marked || tess_text_is_utf8(data, bytes) ? UTF8 : WINDOWS_1252;
+static const char *encoding_of(const uint8_t *data, size_t bytes) {
+    if (bytes >= 4 && !data[0] && !data[1]) return "UTF-32BE";
+    if (bytes >= 4 && !data[2] && !data[3]) return "UTF-32LE";
+    if (bytes >= 2 && (!data[0] || !memcmp(data, "\xFE\xFF", 2))) return "UTF-16BE";
+    if (bytes >= 2 && (!data[1] || !memcmp(data, "\xFF\xFE", 2))) return "UTF-16LE";
+    const bool marked = bytes >= 3 && !memcmp(data, BYTE_ORDER_MARK, 3);
+    return marked || tess_text_is_utf8(data, bytes) ? "UTF-8" : "WINDOWS-1252";
 }
 
-static char *put_utf8(char *out, uint32_t code) {
-    static const uint8_t lead[] = {0, 0xC0, 0xE0, 0xF0};
-    int more = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    *out++ = (char)(lead[more] | code >> (6 * more));
-    while (more-- > 0) *out++ = (char)(0x80 | (code >> (6 * more) & 0x3F));
-    return out;
+/* Drops byte order marks at the start and DOS's end mark, and makes every line end LF. */
+static void tidy(char *text) {
+    const char *in = text;
+    while (tess_starts_with(in, BYTE_ORDER_MARK)) in += 3;
+    for (; *in && strcmp(in, "\x1A") != 0; in += tess_starts_with(in, "\r\n") ? 2 : 1) {
+        *text++ = (char)(*in == '\r' ? '\n' : *in);
+    }
+    *text = 0;
 }
 
 tess_status tess_text_decode(const uint8_t *data, size_t bytes, char **text) {
-    const encoding from = detect(data, bytes);
-    TESS_TRY(TESS_NEW(*text, (from == UTF8 ? bytes : 3 * bytes) + 1));
-    char *out = *text;
-    uint32_t previous = 0;
-    for (cursor in = {data, data + bytes}; in.at < in.end;) {
-        const ptrdiff_t position = in.at - data;
-        const uint32_t code = next_code(&in, from);
-        if (code == 0 || !is_scalar_value(code)) {
-            free(*text);
-            *text = NULL;
-            return TESS_FAIL(TESS_ERR_CORRUPT, "not text: no character at byte %td", position);
-        }
-        const bool mark = code == 0xFEFF && out == *text;
-        const bool dos_end = code == 0x1A && in.at == in.end;
-        if (!mark && !dos_end && !(code == '\n' && previous == '\r')) {
-            out = put_utf8(out, code == '\r' ? '\n' : code);
-        }
-        previous = code;
+    const char *encoding = encoding_of(data, bytes);
+    iconv_t converter = iconv_open("UTF-8", encoding);
+    if ((intptr_t)converter == -1) {
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED, "iconv from %s: %s", encoding, strerror(errno));
     }
-    return TESS_OK;
+    size_t left = bytes, room = 3 * bytes;
+    tess_status status = TESS_NEW(*text, room + 1);
+    char *in = (char *)data, *out = *text;
+    if (status == TESS_OK && bytes) (void)iconv(converter, &in, &left, &out, &room);
+    iconv_close(converter);
+    TESS_TRY(status);
+    if (!left && tess_text_is_utf8(*text, (size_t)(out - *text))) {
+        tidy(*text);
+        return TESS_OK;
+    }
+    status = TESS_FAIL(TESS_ERR_CORRUPT, "not text: no character at byte %zu%s",
+                       left ? bytes - left : strlen(*text), left ? "" : " of its UTF-8");
+    free(*text);
+    *text = NULL;
+    return status;
 }
 
 tess_status tess_file_read_text(const char *path, char **text) {
@@ -152,9 +95,10 @@ cleanup:
     return status;
 }
 
-tess_status tess_json_parse(const char *text, size_t bytes, const char *what, json_t **out) {
+tess_status tess_json_parse(const char *text, size_t bytes, size_t flags, const char *what,
+                            json_t **out) {
     json_error_t error;
-    *out = json_loadb(text, bytes, JSON_REJECT_DUPLICATES, &error);
+    *out = json_loadb(text, bytes, flags, &error);
     if (json_is_object(*out)) return TESS_OK;
     if (*out) {
         json_decref(*out);

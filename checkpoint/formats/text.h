@@ -34,8 +34,9 @@ bool tess_text_is_utf8(const void *data, size_t bytes);
 /* A view of bytes as a STRING value if they can be one, and otherwise as BYTES. */
 tess_value tess_text_value(const void *data, size_t bytes);
 
-/* Parses a JSON object, refusing repeated keys. `what` names the text in messages. */
-tess_status tess_json_parse(const char *text, size_t bytes, const char *what, json_t **out);
+/* Parses a JSON object with Jansson's `flags`. `what` names the text in messages. */
+tess_status tess_json_parse(const char *text, size_t bytes, size_t flags, const char *what,
+                            json_t **out);
 
 /* Sets a key, or with a NULL key appends to an array. Takes over `value`, and fails if it or the
  * container is NULL, as Jansson's constructors return when memory is short. */

@@ -2,6 +2,7 @@
 #ifndef LLAMA_COMMON_H
 #define LLAMA_COMMON_H
 
+#include <sys/stat.h>
 #include <tessera/base.h>
 
 #define TRY(call)                                                                                  \
@@ -25,6 +26,11 @@ static inline int64_t max64(int64_t a, int64_t b) {
 
 static inline int64_t ceil_div(int64_t a, int64_t b) {
     return (a + b - 1) / b;
+}
+
+static inline bool is_folder(const char *path) {
+    struct stat info;
+    return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
 }
 
 typedef struct llama_range {

@@ -2,7 +2,7 @@
 
 #include "common.h"
 
-#include <errno.h>
+#include <fnmatch.h>
 #include <jansson.h>
 #include <limits.h>
 #include <math.h>
@@ -138,21 +138,29 @@ static tess_status read_rope_scaling(llama_config *c, const json_t *root, const 
     TRY(read_positive(rope, "factor", &c->rope_factor));
     if (is_word(type, "linear")) return TESS_OK;
     c->rope_context = json_number_value(field(root, "max_position_embeddings"));
-    TRY(read_positive(rope, "original_max_position_embeddings", &c->rope_context));
+    const char *original = "original_max_position_embeddings";
+    TRY(read_positive(field(root, original) ? root : rope, original, &c->rope_context));
     TRY(read_positive(rope, "low_freq_factor", &c->rope_low));
     TRY(read_positive(rope, "high_freq_factor", &c->rope_high));
     if (c->rope_high > c->rope_low) return TESS_OK;
     return FAIL(TESS_ERR_CORRUPT, "\"high_freq_factor\" must be above \"low_freq_factor\"");
 }
 
-/* transformers 4 writes "rope_theta" beside "rope_scaling"; 5 puts all in "rope_parameters". */
+/* transformers 4 writes "rope_theta" beside "rope_scaling"; 5 puts all in "rope_parameters", and
+ * passes over that where "rope_scaling" has anything in it. */
 static tess_status read_rope(llama_config *c, const json_t *root) {
-    const char *key = field(root, "rope_scaling") ? "rope_scaling" : "rope_parameters";
-    const json_t *rope = field(root, key);
+    const json_t *older = field(root, "rope_scaling"), *newer = field(root, "rope_parameters");
+    const bool scaled = json_is_object(older) ? json_object_size(older) > 0 : older != NULL;
+    const char *key = scaled ? "rope_scaling" : "rope_parameters", *name;
+    json_t *rope = field(root, key), *value;
     if (rope && !json_is_object(rope)) {
         return refuse(TESS_ERR_CORRUPT, key, rope, "but must be an object or null");
     }
-    const json_t *const places[] = {root, field(root, "rope_parameters"), rope};
+    json_object_foreach(rope, name, value) {
+        if (!field(value, "rope_theta") && !field(value, "rope_type")) continue;
+        return FAIL(TESS_ERR_UNSUPPORTED, "\"%s\" is given by layer type (\"%s\")", key, name);
+    }
+    const json_t *const places[] = {root, rope};
     for (int i = 0; i < COUNT(places); i++) {
         TRY(read_positive(places[i], "rope_theta", &c->rope_theta));
         const json_t *partial = field(places[i], "partial_rotary_factor");
@@ -161,17 +169,31 @@ static tess_status read_rope(llama_config *c, const json_t *root) {
                           "but only 1 is supported");
         }
     }
+    const json_t *theta = field(newer, "rope_theta");
+    if (theta && json_number_value(theta) != c->rope_theta) {
+        return FAIL(TESS_ERR_CORRUPT,
+                    "\"rope_parameters\" has a \"rope_theta\" of %g, but beside \"rope_scaling\" "
+                    "transformers takes %g; put all in \"rope_parameters\"",
+                    json_number_value(theta), c->rope_theta);
+    }
     return tess_error_wrap(read_rope_scaling(c, root, rope), "in \"%s\"", key);
 }
 
 static tess_status read_fields(llama_config *c, const json_t *root) {
-    if (!json_is_object(root)) return FAIL(TESS_ERR_CORRUPT, "expected a JSON object");
     TRY(check_supported(root));
     TRY(read_shape(c, root));
     TRY(read_embedding(c, root));
     TRY(read_positive(root, "rms_norm_eps", &c->norm_eps));
     TRY(read_positive(root, "initializer_range", &c->init_deviation));
     return read_rope(c, root);
+}
+
+static tess_status load_json(const char *text, json_t **root) {
+    char *strict = NULL;
+    TRY(tess_config_to_json(text, &strict));
+    *root = json_loads(strict, 0, NULL);
+    free(strict);
+    return *root ? TESS_OK : FAIL(TESS_ERR_MEMORY, "out of memory");
 }
 
 static tess_status parse(llama_config *config, const char *text) {
@@ -182,9 +204,8 @@ static tess_status parse(llama_config *config, const char *text) {
                              .rope_factor = 1,
                              .text = strdup(text)};
     if (!config->text) return FAIL(TESS_ERR_MEMORY, "out of memory");
-    json_error_t error;
-    json_t *root = json_loads(text, JSON_DECODE_INT_AS_REAL, &error);
-    if (!root) return FAIL(TESS_ERR_CORRUPT, "not JSON at line %d: %s", error.line, error.text);
+    json_t *root = NULL;
+    TRY(load_json(text, &root));
     const tess_status status = read_fields(config, root);
     json_decref(root);
     return status;
@@ -202,20 +223,45 @@ tess_status llama_config_load(llama_config *config, const char *checkpoint) {
     return tess_error_wrap(status, "%s", checkpoint);
 }
 
-tess_status llama_config_read(llama_config *config, const char *model) {
-    *config = (llama_config){0};
-    char path[PATH_MAX + 16], *text = NULL;
-    snprintf(path, sizeof path, "%s/index.h5", model);
-    const bool checkpoint = access(path, F_OK) == 0 || errno == ENOTDIR;
-    snprintf(path, sizeof path, "%s/config.json", model);
-    if (checkpoint && access(path, F_OK) != 0) {
-        return tess_error_wrap(llama_config_load(config, model),
-                               "--model needs a Hugging Face folder or a checkpoint");
-    }
+static tess_status read_file(llama_config *config, const char *path) {
+    char *text = NULL;
     TRY(tess_error_wrap(tess_file_read_text(path, &text), "--model needs a Hugging Face folder"));
     const tess_status status = parse(config, text);
     free(text);
     return tess_error_wrap(status, "%s", path);
+}
+
+bool llama_config_is_file(const char *model) {
+    return fnmatch("*.json", model, 0) == 0 && fnmatch("*.index.json", model, 0) != 0 &&
+           !is_folder(model);
+}
+
+tess_status llama_config_read(llama_config *config, const char *model) {
+    *config = (llama_config){0};
+    if (llama_config_is_file(model)) return read_file(config, model);
+    char path[PATH_MAX + 16];
+    snprintf(path, sizeof path, "%s/config.json", model);
+    if (access(path, F_OK) == 0 || access(model, F_OK) != 0) return read_file(config, path);
+    const tess_status status = llama_config_load(config, model);
+    if (status != TESS_ERR_NOT_FOUND) {
+        return tess_error_wrap(status, "--model needs a Hugging Face folder or a checkpoint");
+    }
+    if (!is_folder(model)) {
+        const char *slash = strrchr(model, '/');
+        snprintf(path, sizeof path, "%.*sconfig.json", slash ? (int)(slash + 1 - model) : 0, model);
+    }
+    return read_file(config, path);
+}
+
+tess_status llama_config_untie(llama_config *config) {
+    json_t *root = NULL;
+    TRY(load_json(config->text, &root));
+    const bool set = json_object_set_new(root, "tie_word_embeddings", json_false()) == 0;
+    free(config->text);
+    config->text = set ? json_dumps(root, JSON_INDENT(2)) : NULL;
+    config->tied = false;
+    json_decref(root);
+    return config->text ? TESS_OK : FAIL(TESS_ERR_MEMORY, "out of memory");
 }
 
 void llama_config_release(llama_config *config) {

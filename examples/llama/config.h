@@ -17,12 +17,19 @@ typedef struct llama_config {
     char *text; /* the JSON, which checkpoints carry along */
 } llama_config;
 
-/* Reads the config of `model`, a Hugging Face folder or a checkpoint. A field that would change the
- * model and is not implemented is an error. Release `config` after a failure too. */
+/* Whether `model` names a config file, and so no weights. */
+bool llama_config_is_file(const char *model);
+
+/* Reads the config of `model`: that file, a folder's config.json, a checkpoint's own, or the one
+ * beside a file of weights. A field that would change the model and is not implemented is an error.
+ * Release `config` after a failure too. */
 tess_status llama_config_read(llama_config *config, const char *model);
 
 /* The same for the config that is stored in a checkpoint. */
 tess_status llama_config_load(llama_config *config, const char *checkpoint);
+
+/* Gives the model a head of its own, in `text` too. */
+tess_status llama_config_untie(llama_config *config);
 
 void llama_config_release(llama_config *config);
 

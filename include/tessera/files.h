@@ -200,5 +200,11 @@ TESS_API tess_status tess_file_add_virtual_datasets(const char *path, bool *adde
  * *text is UTF-8 with LF line ends and a final NUL, for the caller to free(). */
 TESS_API tess_status tess_file_read_text(const char *path, char **text);
 
+/* Checks that `config`, the text of a config.json, is an object as Python's json writes it, and
+ * gives it as JSON that a strict parser takes, for the caller to free(). NaN and Infinity become
+ * {"__float__": "NaN"} and so on, as in transformers; integers of over 18 digits become reals; and
+ * escapes of NUL and of unpaired surrogates become U+FFFD. */
+TESS_API tess_status tess_config_to_json(const char *config, char **json);
+
 TESS_END_DECLS
 #endif

@@ -59,9 +59,25 @@ static void a_config_changes_only_in_its_dtype(void **state) {
     assert_error(tess_hf_config_check("[]", &untied), TESS_ERR_ARGUMENT, "not a JSON object");
 }
 
+static void what_python_writes_becomes_strict_json(void **state) {
+    char *text = NULL;
+    assert_ok(tess_config_to_json(
+        json("{'a': [NaN,-Infinity, 7, -1000000000000000019884624838656, 0.12345678901234567890],"
+             " 'NaN': 'Infinity \\\\ud800 \\ud83d\\ude00 \\udce9\\ud83d \\u0000', 'b': 1, 'b': 2}"),
+        &text));
+    assert_string_equal(
+        text, json("{'a': [{'__float__': 'NaN'},{'__float__': '-Infinity'}, 7, "
+                   "-1000000000000000019884624838656.0, 0.12345678901234567890], 'NaN': "
+                   "'Infinity \\\\ud800 \\ud83d\\ude00 \\ufffd\\ufffd \\ufffd', 'b': 1, 'b': 2}"));
+    free(text);
+    assert_error(tess_config_to_json("{\"a\": nan}", &text), TESS_ERR_ARGUMENT, "line 1");
+    assert_null(text);
+}
+
 int run_text_tests(void) {
     const struct CMUnitTest text[] = {FOLDER_TEST(text_reads_the_same_however_it_was_saved),
                                       FOLDER_TEST(what_is_not_text_is_refused),
-                                      FOLDER_TEST(a_config_changes_only_in_its_dtype)};
+                                      FOLDER_TEST(a_config_changes_only_in_its_dtype),
+                                      FOLDER_TEST(what_python_writes_becomes_strict_json)};
     return cmocka_run_group_tests(text, NULL, NULL);
 }

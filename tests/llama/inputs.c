@@ -145,12 +145,17 @@ static void older_config_spellings_mean_the_same(void **state) {
         "\"rope_scaling\": {\"rope_type\": \"llama3\", " LLAMA3_FIELDS "}}");
     expect_same_model("{\"rope_parameters\": {\"rope_type\": \"linear\", \"factor\": 2}}",
                       "{\"rope_scaling\": {\"type\": \"linear\", \"factor\": 2.0}}");
+    expect_same_model(
+        "{\"rope_parameters\": {\"rope_type\": \"llama3\", " LLAMA3_FIELDS "}}",
+        "{\"rope_scaling\": {}, \"rope_parameters\": {\"rope_type\": \"llama3\", " LLAMA3_FIELDS
+        ", \"original_max_position_embeddings\": 8}, \"original_max_position_embeddings\": 64}");
 
     derive_model("first", "tiny", "{}", true);
     write_text("first/config.json",
                "\xEF\xBB\xBF{\"architectures\": [\"LLaMAForCausalLM\"], \"hidden_size\": 64.0,\r\n"
                "\"intermediate_size\": 176, \"num_hidden_layers\": 2, \"vocab_size\": 256,\r\n"
                "\"num_attention_heads\": 4, \"num_key_value_heads\": 2,\r\n"
+               "\"limits\": [NaN, -Infinity], \"_name_or_path\": \"caf\\udce9\",\r\n"
                "\"torch_dtype\": \"float16\", \"max_sequence_length\": 2048}\r\n");
     const run first = train(TINY "--model first/"), latest = train(TINY);
     expect_same_steps(&first, &latest, 1, 2, 0);
@@ -173,6 +178,9 @@ static void bad_configs_are_refused(void **state) {
         {"{\"quantization_config\": {\"bits\": 4}}", "\"quantization_config\""},
         {"{\"rope_scaling\": {\"type\": \"yarn\", \"factor\": 2}}", "\"type\" is \"yarn\""},
         {"{\"rope_scaling\": {\"rope_type\": \"llama3\", \"factor\": 2}}", "\"low_freq_factor\""},
+        {"{\"rope_parameters\": {\"rope_theta\": 500}, \"rope_scaling\": {\"type\": \"default\"}}",
+         "of 500, but beside \"rope_scaling\" transformers takes 10000"},
+        {"{\"rope_parameters\": {\"full_attention\": {\"rope_theta\": 500}}}", "by layer type"},
         {"{\"partial_rotary_factor\": 0.5}", "\"partial_rotary_factor\" is 0.5"},
         {"{\"vocab_size\": null}", "\"vocab_size\" is missing"},
         {"{\"hidden_size\": \"64\"}", "\"hidden_size\" is \"64\""},
@@ -193,7 +201,8 @@ static void bad_folders_are_refused(void **state) {
     expect_refusal(1, 1, "absent/config.json", TINY "--model absent");
     derive_model("broken", "tiny", "{}", true);
     write_text("broken/config.json", "{\n\"hidden_size\": 64,\n");
-    expect_refusal(1, 1, "broken/config.json: not JSON at line 3", TINY "--model broken");
+    expect_refusal(1, 1, "broken/config.json: the config is not valid JSON: line 3",
+                   TINY "--model broken");
     derive_model("pickled", "tiny", "{}", false);
     write_text("pickled/pytorch_model.bin", "PK");
     expect_refusal(1, 1, "pytorch_model.bin", TINY "--model pickled");
