@@ -7,5 +7,6 @@ target_sources(tess_runtime_objects PRIVATE mesh.c runtime/collectives.c runtime
 
 add_subdirectory(backend/cpu)
 add_subdirectory(backend/cuda)
+add_subdirectory(nn)
 add_subdirectory(tensor)
 add_subdirectory(tp)

@@ -3,7 +3,7 @@
  * Each slot enqueues its work and copies its arguments, lists included. Callers have checked types
  * and sizes; any size may be 0. Pointers are aligned to their element only. Every result is the
  * same from run to run, so no kernel adds floats with atomics. "Compute type" is f32, bf16 or f16.
- */
+ * `padding` is a number of elements after each row of activations, which no kernel touches. */
 #ifndef TESS_DTENSOR_BACKEND_KERNELS_H
 #define TESS_DTENSOR_BACKEND_KERNELS_H
 
@@ -99,12 +99,13 @@ typedef struct tess_clip_args {
 
 /* `table` holds rows [first_row, first_row + rows) of an embedding. Both types are compute types.
  * Forward:  activations[t] = table[ids[t] - first_row], or zeros for an id outside those rows.
- * Backward: table[ids[t] - first_row] += activations[t], skipping such ids. */
+ * Backward: table[ids[t] - first_row] += activations[t], skipping such ids and the frozen one. */
 typedef struct tess_embedding_args {
     void *table, *activations;
     tess_dtype table_dtype, activation_dtype;
     const int32_t *ids;
-    int64_t tokens, width, first_row, rows;
+    int64_t tokens, width, first_row, rows, padding;
+    int64_t frozen; /* 1 + an id, or 0 */
 } tess_embedding_args;
 
 /* Both types are compute types.
@@ -115,6 +116,7 @@ typedef struct tess_bias_args {
     tess_dtype matrix_dtype, bias_dtype;
     int64_t rows, columns;
     bool accumulate; /* backward only */
+    int64_t padding;
 } tess_bias_args;
 
 /* *count (+)= the number of targets other than ignore_index. */
@@ -146,7 +148,7 @@ typedef struct tess_cross_entropy_args {
     tess_dtype dtype;
     int32_t ignore_index;
     const int32_t *targets;
-    int64_t tokens, columns, first_column, vocabulary;
+    int64_t tokens, columns, padding, first_column, vocabulary;
     tess_softmax_stats *stats; /* [shards, tokens] */
     int32_t shard, shards;
     const double *token_count;

@@ -34,10 +34,24 @@ static int64_t table_row(const tess_embedding_args *args, int64_t token) {
     return row >= 0 && row < args->rows ? row : -1;
 }
 
+static void *activation_at(const tess_embedding_args *args, int64_t token, int64_t column) {
+    return tess_element(args->activations, args->activation_dtype,
+                        token * (args->width + args->padding) + column);
+}
+
+static void *matrix_at(const tess_bias_args *args, int64_t row, int64_t column) {
+    return tess_element(args->matrix, args->matrix_dtype,
+                        row * (args->columns + args->padding) + column);
+}
+
+static int64_t logits_of(const tess_cross_entropy_args *args, int64_t token) {
+    return token * (args->columns + args->padding);
+}
+
 static void look_up_tokens(const void *data, int64_t begin, int64_t end) {
     const tess_embedding_args *args = &((const embedding_job *)data)->args;
     for (int64_t token = begin; token < end; token++) {
-        void *dst = tess_element(args->activations, args->activation_dtype, token * args->width);
+        void *dst = activation_at(args, token, 0);
         const int64_t row = table_row(args, token);
         if (row < 0) {
             memset(dst, 0, (size_t)args->width * tess_dtype_bytes(args->activation_dtype));
@@ -62,10 +76,9 @@ static void scatter_strips(const void *data, int64_t begin, int64_t end) {
     const int64_t numel = tess_min(end * STRIP_NUMEL, args->width) - first;
     for (int64_t token = 0; token < args->tokens; token++) {
         const int64_t row = table_row(args, token);
-        if (row < 0) continue;
+        if (row < 0 || args->ids[token] == args->frozen - 1) continue;
         void *dst = tess_element(args->table, args->table_dtype, row * args->width + first);
-        const void *src =
-            tess_element(args->activations, args->activation_dtype, token * args->width + first);
+        const void *src = activation_at(args, token, first);
         job->launch.simd->scale(dst, args->table_dtype, src, args->activation_dtype, numel, 1,
                                 true);
     }
@@ -81,9 +94,8 @@ static void add_bias_to_rows(const void *data, int64_t begin, int64_t end) {
     const bias_job *job = data;
     const tess_bias_args *args = &job->args;
     for (int64_t row = begin; row < end; row++) {
-        job->launch.simd->scale(tess_element(args->matrix, args->matrix_dtype, row * args->columns),
-                                args->matrix_dtype, args->bias, args->bias_dtype, args->columns, 1,
-                                true);
+        job->launch.simd->scale(matrix_at(args, row, 0), args->matrix_dtype, args->bias,
+                                args->bias_dtype, args->columns, 1, true);
     }
 }
 
@@ -101,8 +113,7 @@ static void sum_strips(const void *data, int64_t begin, int64_t end) {
         const int64_t numel = tess_min(TESS_BLOCK_NUMEL, last - first);
         float sums[TESS_BLOCK_NUMEL] = {0};
         for (int64_t row = 0; row < args->rows; row++) {
-            const void *src =
-                tess_element(args->matrix, args->matrix_dtype, row * args->columns + first);
+            const void *src = matrix_at(args, row, first);
             job->launch.simd->scale(sums, TESS_F32, src, args->matrix_dtype, numel, 1, true);
         }
         job->launch.simd->scale(tess_element(args->bias, args->bias_dtype, first), args->bias_dtype,
@@ -153,7 +164,7 @@ static void summarise_tokens(const void *data, int64_t begin, int64_t end) {
         double sum = 0;
         for (int64_t first = 0; first < args->columns; first += TESS_BLOCK_NUMEL) {
             const int64_t numel = tess_min(TESS_BLOCK_NUMEL, args->columns - first);
-            const float *logits = read_logits(args, token * args->columns + first, numel, block);
+            const float *logits = read_logits(args, logits_of(args, token) + first, numel, block);
             const float max = job->launch.simd->max(logits, numel);
             if (max > stats.max) {
                 sum *= exp((double)stats.max - max);
@@ -203,7 +214,7 @@ static void differentiate_token(const loss_job *job, int64_t token) {
     float block[TESS_BLOCK_NUMEL];
     for (int64_t first = 0; first < args->columns; first += TESS_BLOCK_NUMEL) {
         const int64_t numel = tess_min(TESS_BLOCK_NUMEL, args->columns - first);
-        const int64_t element = token * args->columns + first;
+        const int64_t element = logits_of(args, token) + first;
         void *dst = tess_element(args->grad, args->dtype, element);
         float *grad = args->dtype == TESS_F32 ? dst : block;
         job->launch.simd->scaled_exp(grad, read_logits(args, element, numel, block), numel, all.max,
@@ -220,7 +231,7 @@ static void differentiate_tokens(const void *data, int64_t begin, int64_t end) {
         if (args->targets[token] != args->ignore_index) {
             differentiate_token(job, token);
         } else {
-            memset(tess_element(args->grad, args->dtype, token * args->columns), 0,
+            memset(tess_element(args->grad, args->dtype, logits_of(args, token)), 0,
                    (size_t)args->columns * tess_dtype_bytes(args->dtype));
         }
     }

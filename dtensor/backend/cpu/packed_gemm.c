@@ -4,23 +4,18 @@
  * the panels of A pass over it, and each pair of panels gives a tile of C held in registers. */
 #include "dtensor/backend/cpu/gemm.h"
 #include "dtensor/backend/cpu/simd.h"
-#include "dtensor/core/scalar.h"
+#include "dtensor/backend/cpu/tile.h"
 #include "dtensor/core/util.h"
 
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
-#define SPECIALISED static inline __attribute__((always_inline))
-
-typedef float vector __attribute__((vector_size(TESS_VECTOR_BYTES), aligned(4), may_alias));
 typedef float octet __attribute__((vector_size(32), aligned(4), may_alias));
 
 enum {
-    LANES = TESS_VECTOR_BYTES / 4,
     LINE_NUMEL = 16,
     TILE_ROWS = TESS_VECTOR_BYTES == 64 ? 12 : 6,
-    TILE_COLUMNS = 2 * LANES,
 
     BLOCK_DEPTH = 512,
     BLOCK_ROWS = 516,
@@ -187,64 +182,11 @@ static void pack(float *dst, const tess_matrix *matrix, tess_span rows, tess_spa
     }
 }
 
-/* The tile fills the registers. Given intrinsics, GCC reorders the loop and spills, at half speed.
- */
-SPECIALISED vector multiply_add(float a, vector b, vector c) {
-#if defined(__FMA__) && (TESS_VECTOR_BYTES == 32 || defined(__AVX512F__))
-    const vector broadcast = a - (vector){0};
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(broadcast), "v"(b));
-    return c;
-#else
-    return a * b + c;
-#endif
-}
-
-/* dst (+)= alpha * the product of a panel of A and a panel of B. */
-typedef struct tile {
-    const float *a, *b;
-    int64_t depth;
-    float *dst;
-    int64_t dst_stride;
-    float alpha;
-    bool accumulate;
-} tile;
-
-SPECIALISED void multiply_tile_as(const tile *t, int64_t a_row_stride, int64_t a_depth_stride) {
-    vector sums[TILE_ROWS][2] = {0};
-    const float *a = t->a;
-    const float *b = t->b;
-    float *dst = t->dst;
-    const int64_t dst_stride = t->dst_stride;
-    for (int row = 0; row < TILE_ROWS; row++) {
-        __builtin_prefetch(dst + row * dst_stride, 1, 2);
-        __builtin_prefetch(dst + row * dst_stride + TILE_COLUMNS - 1, 1, 2);
-    }
-#pragma GCC unroll 4
-    for (int64_t i = t->depth; i > 0; i--, a += a_depth_stride, b += TILE_COLUMNS) {
-        __builtin_prefetch(b + 8 * TILE_COLUMNS);
-        const vector left = *(const vector *)b;
-        const vector right = *(const vector *)(b + LANES);
-#pragma GCC unroll 12
-        for (int row = 0; row < TILE_ROWS; row++) {
-            sums[row][0] = multiply_add(a[row * a_row_stride], left, sums[row][0]);
-            sums[row][1] = multiply_add(a[row * a_row_stride], right, sums[row][1]);
-        }
-    }
-    const float alpha = t->alpha;
-    const bool accumulate = t->accumulate;
-#pragma GCC unroll 12
-    for (int row = 0; row < TILE_ROWS; row++) {
-        vector *out = (vector *)(dst + row * dst_stride);
-        out[0] = accumulate ? out[0] + alpha * sums[row][0] : alpha * sums[row][0];
-        out[1] = accumulate ? out[1] + alpha * sums[row][1] : alpha * sums[row][1];
-    }
-}
-
-__attribute__((noinline)) static void multiply_tile(const tile *t, bool a_transposed) {
+__attribute__((noinline)) static void multiply_panels(const tile *t, bool a_transposed) {
     if (a_transposed) {
-        multiply_tile_as(t, 1, TILE_ROWS);
+        multiply_tile(t, TILE_ROWS, 1, TILE_ROWS, TILE_COLUMNS, true);
     } else {
-        multiply_tile_as(t, A_ROW_NUMEL, 1);
+        multiply_tile(t, TILE_ROWS, A_ROW_NUMEL, 1, TILE_COLUMNS, true);
     }
 }
 
@@ -257,7 +199,7 @@ static void multiply_edge(tile t, bool a_transposed, int64_t rows, int64_t colum
     t.dst = whole;
     t.dst_stride = TILE_COLUMNS;
     t.accumulate = false;
-    multiply_tile(&t, a_transposed);
+    multiply_panels(&t, a_transposed);
     for (int64_t row = 0; row < rows; row++, dst += stride) {
         const float *src = whole + row * TILE_COLUMNS;
         for (int64_t i = 0; i < columns; i++) dst[i] = accumulate ? dst[i] + src[i] : src[i];
@@ -318,7 +260,7 @@ static void multiply_block(const tess_gemm *gemm, block at, const float *a, cons
             t.b = b + column / TILE_COLUMNS * B_PANEL_NUMEL;
             t.dst = (narrow ? sums : (float *)c_rows) + column;
             if (narrow || (rows == TILE_ROWS && column + TILE_COLUMNS <= columns)) {
-                multiply_tile(&t, gemm->a.transposed);
+                multiply_panels(&t, gemm->a.transposed);
             } else {
                 multiply_edge(t, gemm->a.transposed, rows,
                               tess_min(TILE_COLUMNS, columns - column));

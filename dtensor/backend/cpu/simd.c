@@ -1,11 +1,9 @@
-/* Plain loops for the compiler to vectorise. Functions marked SPECIALISED take types and operations
- * as arguments that are constants at every call, which gives each combination its own loop. */
+/* Plain loops for the compiler to vectorise. */
 #include "dtensor/backend/cpu/simd.h"
 
+#include "dtensor/backend/cpu/element.h"
 #include "dtensor/backend/philox.h"
 #include "dtensor/core/util.h"
-
-#define SPECIALISED static inline __attribute__((always_inline))
 
 /* Sums and maxima keep this many partial results, to hide the latency of the additions. The number
  * is the same on every instruction set, so the order of the sums is too. */
@@ -17,27 +15,6 @@ static void copy(void *dst, const void *src, size_t bytes) {
 #pragma GCC unroll 4
     for (size_t i = 0; i < whole; i++) ((chunk *)dst)[i] = ((const chunk *)src)[i];
     memcpy((chunk *)dst + whole, (const chunk *)src + whole, bytes % sizeof(chunk));
-}
-
-SPECIALISED float multiply_add(float a, float b, float c) {
-#ifdef FP_FAST_FMAF
-    return fmaf(a, b, c);
-#else
-    return a * b + c;
-#endif
-}
-
-SPECIALISED float load(const void *data, tess_dtype dtype, int64_t i) {
-    if (dtype == TESS_F32) return ((const float *)data)[i];
-    return tess_bf16_to_f32(((const uint16_t *)data)[i]);
-}
-
-SPECIALISED void store(void *data, tess_dtype dtype, int64_t i, float value) {
-    if (dtype == TESS_F32) {
-        ((float *)data)[i] = value;
-    } else {
-        ((uint16_t *)data)[i] = tess_f32_to_bf16(value);
-    }
 }
 
 /* `load` and `store` know f32 and bf16. f16 goes through tess_host_cast in blocks. */
@@ -257,25 +234,6 @@ static float max(const float *data, int64_t numel) {
         largest = partial[lane] > largest ? partial[lane] : largest;
     }
     return largest;
-}
-
-/* exp(x) for x <= 0 or NaN, within two units in the last place. Results near the subnormal range,
- * where some CPUs are slow, become 0. */
-SPECIALISED float exp_nonpositive(float x) {
-    /* x = n ln 2 + r. Adding 1.5 * 2^23 rounds n into the low bits; ln 2 comes in two parts. */
-    const float rounder = 12582912.0F;
-    const float shifted = multiply_add(x, 1.44269504F, rounder);
-    const float n = shifted - rounder;
-    const float r = multiply_add(n, 2.12194440e-4F, multiply_add(n, -0.693359375F, x));
-    float series = multiply_add(r, 1.0F / 5040, 1.0F / 720);
-    series = multiply_add(r, series, 1.0F / 120);
-    series = multiply_add(r, series, 1.0F / 24);
-    series = multiply_add(r, series, 1.0F / 6);
-    series = multiply_add(r, series, 0.5F);
-    series = multiply_add(r, series, 1.0F);
-    series = multiply_add(r, series, 1.0F);
-    const float two_to_n = tess_f32_from_bits((tess_f32_bits(shifted) + 127) << 23);
-    return x < -86.0F ? 0.0F : series * two_to_n;
 }
 
 static float sum_exp(const float *data, int64_t numel, float shift) {

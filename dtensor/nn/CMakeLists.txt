@@ -1,0 +1,4 @@
+target_sources(tess_runtime_objects PRIVATE attend.c)
+tess_add_isa_variants(tess_runtime_objects cpu/attention.c cpu/elementwise.c cpu/norm.c
+                      OPTIONS -ffp-contract=fast)
+target_sources(tess_runtime_objects PRIVATE cuda/absent.c)
