@@ -138,9 +138,9 @@ tess_status tess_context_destroy(tess_context **handle) {
     tess_context_fail(context, status);
     const tess_status traced = tess_trace_close(context);
     tess_failure failure;
-    tess_failure_capture(&failure,
-                         tess_context_failed(context) ? tess_context_status(context) : traced);
-    stop(context, true);
+    tess_failure_capture(&failure, traced);
+    stop(context, true); /* which can fail too, waiting for the other ranks to close a group */
+    if (tess_context_failed(context)) failure = context->failure;
     free(context);
     return tess_failure_raise(&failure);
 }

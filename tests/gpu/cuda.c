@@ -3,6 +3,8 @@
 #include "dtensor/backend/cuda/libraries.h"
 #include "tests/gpu/own_context.h"
 
+#include <stdlib.h>
+#include <string.h>
 #include <tessera/interop_cuda.h>
 #include <unistd.h>
 
@@ -182,6 +184,55 @@ static void communicators_keep_one_order(void **state) {
     tess_stream_release(&streams[1]);
 }
 
+static void communicators_can_be_made_after_a_collective(void **state) {
+    NEED_RANKS(2);
+    tess_context *context = own_context();
+    tess_stream *stream = tess_context_stream(context);
+    float *value = own_floats(context, 1, 1);
+    EXPECT_OK(add_up(tess_context_group(context), stream, value));
+    EXPECT_OK(add_up(second_group(context), stream, value));
+    EXPECT(read_float(stream, value) == 4);
+    ALL_OK(tess_context_destroy(&context));
+}
+
+/* As the suite was started: before the first context has set its default. */
+static bool overlap_is_declined;
+
+/* Rank 0 waits for a message in one group, and then joins a sum in another. Rank 1 sends the
+ * message only when the sum has ended, so unless both run at once they time out. */
+static void communicators_overlap_where_nccl_orders_them(void **state) {
+    NEED_RANKS(2);
+    tess_nccl nccl;
+    ALL_OK(tess_nccl_load(&nccl));
+    if (nccl.version < 22600 || overlap_is_declined) {
+        ALL_TRUE(!nccl.orders_launches);
+        return;
+    }
+    tess_context *context = own_context();
+    tess_group *world = tess_context_group(context), *other = second_group(context);
+    tess_stream *stream = tess_context_stream(context), *side = NULL;
+    float *values = own_floats(context, 2, 1 + test_rank());
+    const tess_collective receive = {TESS_RECV, TESS_F32, .peer = 1, .recv = values + 1, 1};
+    const tess_collective send = {TESS_SEND, TESS_F32, .peer = 0, .send = values + 1, .numel = 1};
+    ALL_OK(tess_stream_create(context, "side", TESS_STREAM_COMMUNICATION, &side));
+    /* NCCL connects at the first use, and that needs both ranks. */
+    EXPECT_OK(tess_group_run(world, side, test_rank() == 0 ? &receive : &send, 1));
+    EXPECT_OK(tess_op_fill(side, values + 1, TESS_F32, 1, 7 * test_rank()));
+    EXPECT_OK(add_up(other, stream, values));
+    ALL_OK(tess_context_sync(context));
+    context->opts.timeout_seconds = 15;
+
+    if (test_rank() == 0) EXPECT_OK(tess_group_run(world, side, &receive, 1));
+    EXPECT_OK(add_up(other, stream, values));
+    if (test_rank() == 1) {
+        EXPECT_OK(tess_stream_sync(stream));
+        EXPECT_OK(tess_group_run(world, side, &send, 1));
+    }
+    EXPECT(read_float(side, values + 1) == 7 && read_float(stream, values) == 6);
+    tess_stream_release(&side);
+    ALL_OK(tess_context_destroy(&context));
+}
+
 static void a_host_far_ahead_loses_nothing(void **state) {
     tess_stream *side = NULL;
     tess_event *event = NULL;
@@ -298,7 +349,24 @@ static void a_stall_on_the_programs_communicator_is_left_to_it(void **state) {
     ALL_ERROR(tess_context_destroy(&context), TESS_ERR_TIMEOUT, "0.3 s");
 }
 
+/* Rank 1 asks for a network that does not exist, and rank 0 would wait for it to connect. */
+static void a_set_up_that_fails_on_one_rank_ends_on_all(void **state) {
+    NEED_RANKS(2);
+    const tess_context_opts opts =
+        TESS_CONTEXT_OPTS(.device = TESS_DEVICE_CUDA, .timeout_seconds = 25);
+    tess_context *context = NULL;
+    char *network = getenv("NCCL_NET") ? strdup(getenv("NCCL_NET")) : NULL;
+    if (test_rank() == 1) setenv("NCCL_NET", "absent", 1);
+    EXPECT_ERROR(tess_context_create(&opts, &context), TESS_ERR_TRANSPORT,
+                 "rank 1: setting up a group: NCCL failed with");
+    EXPECT((network ? setenv("NCCL_NET", network, 1) : unsetenv("NCCL_NET")) == 0);
+    free(network);
+    ALL_OK(tess_context_destroy(&context));
+}
+
 int main(void) {
+    const char *implicit = getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+    overlap_is_declined = implicit && strcmp(implicit, "0") == 0;
     const struct CMUnitTest tests[] = {
         RANK_TEST(running_out_of_memory_is_survived),
         RANK_TEST(square_products_keep_f32_and_their_orientation),
@@ -308,11 +376,14 @@ int main(void) {
         RANK_TEST(interop_needs_the_cuda_back_end),
         RANK_TEST(the_programs_communicator_is_used_and_left_to_it),
         RANK_TEST(communicators_keep_one_order),
+        RANK_TEST(communicators_can_be_made_after_a_collective),
+        RANK_TEST(communicators_overlap_where_nccl_orders_them),
         RANK_TEST(a_host_far_ahead_loses_nothing),
         RANK_TEST(waiting_for_communication_counts_as_exposed),
         RANK_TEST(long_sums_of_16_bit_integers_wrap),
         RANK_TEST(a_stalled_peer_times_out_and_frees_the_stream),
         RANK_TEST(a_stall_on_the_programs_communicator_is_left_to_it),
+        RANK_TEST(a_set_up_that_fails_on_one_rank_ends_on_all),
     };
     return RUN_RANK_TESTS(tests);
 }

@@ -7,6 +7,7 @@ add_library(tess_standin_settings INTERFACE)
 target_include_directories(tess_standin_settings
                            INTERFACE include ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(tess_standin_settings INTERFACE TESS_CUDA_LIBRARY_DIR="/standin"
+  TESS_CUDA_ARCHITECTURES="80-real"
   dlopen=standin_dlopen dlsym=standin_dlsym dlclose=standin_dlclose dlerror=standin_dlerror)
 target_link_libraries(tess_standin_settings INTERFACE ${TESS_RUNTIME_DEPENDENCIES})
 

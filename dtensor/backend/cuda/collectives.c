@@ -104,7 +104,7 @@ tess_status tess_cuda_run(tess_group *group, tess_stream *stream, const tess_col
     if (count == 0) return TESS_OK;
     tess_cuda *cuda = tess_cuda_of(stream);
     const tess_cuda_comm *comm = group->impl;
-    cudaEvent_t turn = cuda->nccl_orders_launches ? comm->turn : cuda->turn;
+    cudaEvent_t turn = cuda->nccl.orders_launches ? comm->turn : cuda->turn;
     TESS_TRY(tess_cuda_enter(cuda));
     TESS_TRY(tess_cuda_span_begin(stream, label));
     TESS_CUDA_TRY(cuda, cudaStreamWaitEvent(stream->native, turn, 0));

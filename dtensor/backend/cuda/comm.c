@@ -7,6 +7,8 @@
 #include <time.h>
 
 #define SET_UP "setting up a group"
+#define CLOSING "closing a group"
+#define VOTE_NANOSECONDS 1000000
 
 static tess_status nccl_error(const tess_cuda *cuda, ncclResult_t result, const char *what) {
     const char *detail = cuda->nccl.ncclGetLastError(NULL);
@@ -34,60 +36,96 @@ static ncclResult_t state_of(const tess_cuda *cuda, const tess_cuda_comm *comm) 
     return result == ncclSuccess ? state : result;
 }
 
-static tess_status follow(tess_cuda *cuda, const tess_cuda_comm *comm, ncclResult_t result,
-                          const char *what) {
-    if (result != ncclSuccess && result != ncclInProgress) return nccl_error(cuda, result, what);
+/* One look at the call that this thread made into `comm` at the time `since`.
+ *
+ * Hazard: in NCCL 2.23 to 2.25 a finished call stays in the thread's state until the communicator
+ * is next used, and making another one before that crashes. Asking for its size is such a use. */
+static tess_status look(tess_cuda *cuda, const tess_cuda_comm *comm, double since, const char *what,
+                        bool *finished) {
+    TESS_TRY(tess_cuda_comm_lock(cuda, comm));
+    int size = 0;
+    ncclResult_t state = state_of(cuda, comm);
+    if (state == ncclSuccess) state = cuda->nccl.ncclCommCount(comm->handle, &size);
+    tess_cuda_comm_unlock(cuda, comm);
+    *finished = state == ncclSuccess;
+    if (*finished) return TESS_OK;
+    if (state != ncclInProgress) return nccl_error(cuda, state, what);
     const double limit = cuda->context->opts.timeout_seconds;
-    const double since = tess_clock_seconds();
-    for (;;) {
-        TESS_TRY(tess_cuda_comm_lock(cuda, comm));
-        const ncclResult_t state = state_of(cuda, comm);
-        tess_cuda_comm_unlock(cuda, comm);
-        if (state == ncclSuccess) return TESS_OK;
-        if (state != ncclInProgress) return nccl_error(cuda, state, what);
-        if (tess_clock_seconds() - since > limit) {
-            return TESS_FAIL(TESS_ERR_TIMEOUT,
-                             "%s: timed out after %g s waiting for the other ranks to connect",
-                             what, limit);
-        }
-        tess_cuda_pause(cuda, since);
-    }
+    if (tess_clock_seconds() - since <= limit) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_TIMEOUT,
+                     "%s: timed out after %g s waiting for the other ranks to connect", what,
+                     limit);
+}
+
+static tess_status accepted(const tess_cuda *cuda, ncclResult_t result, const char *what) {
+    return result == ncclSuccess || result == ncclInProgress ? TESS_OK
+                                                             : nccl_error(cuda, result, what);
 }
 
 tess_status tess_cuda_comm_settle(tess_cuda *cuda, const tess_cuda_comm *comm, ncclResult_t result,
                                   const char *what) {
-    const tess_status status = follow(cuda, comm, result, what);
-    return status == TESS_OK ? TESS_OK : tess_context_fail(cuda->context, status);
+    const double since = tess_clock_seconds();
+    tess_status status = accepted(cuda, result, what);
+    while (status == TESS_OK) {
+        bool finished = false;
+        status = look(cuda, comm, since, what, &finished);
+        if (finished) return TESS_OK;
+        tess_cuda_pause(cuda, since);
+    }
+    return tess_context_fail(cuda->context, status);
 }
 
-static tess_status prepare(tess_group *group, tess_cuda_comm **comm, ncclUniqueId *id) {
+/* Sets `*out` once the communicator has its closer. */
+static tess_status prepare(tess_group *group, tess_cuda_comm **out, ncclUniqueId *id) {
     tess_cuda *cuda = group->control.context->impl;
+    tess_cuda_comm *comm = NULL;
     TESS_TRY(tess_cuda_wait_collectives(cuda));
-    TESS_TRY(TESS_NEW(*comm, 1));
-    TESS_CUDA_TRY(cuda, cudaEventCreateWithFlags(&(*comm)->turn, cudaEventDisableTiming));
-    const ncclResult_t result =
-        group->control.rank == 0 ? cuda->nccl.ncclGetUniqueId(id) : ncclSuccess;
-    return result == ncclSuccess ? TESS_OK : nccl_error(cuda, result, SET_UP);
+    TESS_TRY(TESS_NEW(comm, 1));
+    const tess_status status = tess_cuda_closer_start(&comm->closer, cuda->device);
+    if (status != TESS_OK) {
+        free(comm);
+        return status;
+    }
+    *out = comm;
+    TESS_CUDA_TRY(cuda, cudaEventCreateWithFlags(&comm->turn, cudaEventDisableTiming));
+    if (group->control.rank > 0) return TESS_OK;
+    return accepted(cuda, cuda->nccl.ncclGetUniqueId(id), SET_UP);
 }
 
+/* NCCL does not tell the others when it fails on one rank, so they compare notes as they wait. */
 static tess_status connect_members(tess_group *group, tess_cuda_comm *comm, ncclUniqueId *id) {
     const tess_control *control = &group->control;
     tess_cuda *cuda = control->context->impl;
     TESS_TRY(tess_control_broadcast(control, id, sizeof *id, 0, SET_UP));
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
+    const double since = tess_clock_seconds();
     const ncclResult_t result = cuda->nccl.ncclCommInitRankConfig(&comm->handle, control->size, *id,
                                                                   control->rank, &config);
-    const tess_status status =
-        tess_control_agree(control, follow(cuda, comm, result, SET_UP), 0, SET_UP);
-    return status == TESS_OK ? TESS_OK : tess_context_fail(control->context, status);
+    tess_status status = accepted(cuda, result, SET_UP);
+    for (;;) {
+        bool finished = false;
+        if (status == TESS_OK) status = look(cuda, comm, since, SET_UP, &finished);
+        TESS_TRY(tess_control_agree(control, status, 0, SET_UP));
+        /* The first group is the world, so all ranks of the job keep their order in one way. */
+        int32_t all[] = {finished, cuda->nccl.orders_launches};
+        TESS_TRY(tess_control_all_reduce(control, all, 2, MPI_INT32_T, MPI_MIN, SET_UP));
+        cuda->nccl.orders_launches = all[1];
+        if (all[0]) return TESS_OK;
+        nanosleep(&(struct timespec){.tv_nsec = VOTE_NANOSECONDS}, NULL);
+    }
 }
 
-static void free_comm(tess_cuda_comm *comm) {
+/* Aborts the communicator unless it has been closed, and frees it unless that hangs. */
+static void discard(tess_cuda *cuda, tess_cuda_comm *comm) {
+    tess_cuda_closer_ask(&comm->closer, cuda->nccl.ncclCommAbort, &comm->handle);
+    if (!tess_cuda_closer_await(cuda, &comm->closer, TESS_CUDA_GRACE_SECONDS)) return;
+    tess_cuda_closer_join(&comm->closer);
     if (comm->turn) cudaEventDestroy(comm->turn);
     free(comm);
 }
 
+/* NCCL's refusal does not fail the context, which must carry it to ranks outside the group. */
 static tess_status group_create(tess_group *group) {
     tess_cuda *cuda = group->control.context->impl;
     tess_cuda_comm *comm = NULL;
@@ -97,9 +135,8 @@ static tess_status group_create(tess_group *group) {
     if (status == TESS_OK) status = connect_members(group, comm, &id);
     if (status == TESS_OK) status = tess_cuda_comm_lock(cuda, comm);
     if (status != TESS_OK) {
-        if (comm->handle) cuda->nccl.ncclCommAbort(comm->handle);
-        free_comm(comm);
-        return status;
+        discard(cuda, comm);
+        return status == TESS_ERR_TIMEOUT ? tess_context_fail(cuda->context, status) : status;
     }
     comm->next = cuda->comms;
     cuda->comms = comm;
@@ -117,14 +154,19 @@ tess_status tess_cuda_comm_replace(tess_group *group, ncclComm_t handle) {
         TESS_TRY(tess_cuda_comm_lock(cuda, comm));
         const ncclResult_t result = cuda->nccl.ncclCommFinalize(comm->handle);
         tess_cuda_comm_unlock(cuda, comm);
-        TESS_TRY(tess_cuda_comm_settle(cuda, comm, result, "closing a group"));
+        TESS_TRY(tess_cuda_comm_settle(cuda, comm, result, CLOSING));
     }
     pthread_mutex_lock(&cuda->nccl_lock);
-    if (comm->handle && !comm->borrowed) cuda->nccl.ncclCommDestroy(comm->handle);
+    tess_cuda_closer_ask(&comm->closer, cuda->nccl.ncclCommDestroy, &comm->handle);
     comm->handle = handle;
     comm->borrowed = true;
     pthread_mutex_unlock(&cuda->nccl_lock);
-    return TESS_OK;
+    const double limit = cuda->context->opts.timeout_seconds;
+    if (tess_cuda_closer_await(cuda, &comm->closer, limit)) return TESS_OK;
+    return tess_context_fail(cuda->context,
+                             TESS_FAIL(TESS_ERR_TIMEOUT,
+                                       CLOSING ": timed out after %g s waiting for the other ranks",
+                                       limit));
 }
 
 /* After a failure the communicator is left to the watchdog. */
@@ -152,23 +194,16 @@ void tess_cuda_comms_abort(tess_cuda *cuda) {
     clock_gettime(CLOCK_REALTIME, &until);
     until.tv_sec += TESS_CUDA_GRACE_SECONDS / 2;
     const bool locked = pthread_mutex_timedlock(&cuda->nccl_lock, &until) == 0;
-
-    /* As one group: aborting one communicator waits for the device, which another may be holding.
-     */
-    cuda->nccl.ncclGroupStart();
     for (tess_cuda_comm *comm = cuda->comms; comm; comm = comm->next) {
-        if (comm->borrowed) continue;
-        cuda->nccl.ncclCommAbort(comm->handle);
-        comm->handle = NULL;
+        tess_cuda_closer_ask(&comm->closer, cuda->nccl.ncclCommAbort, &comm->handle);
     }
-    cuda->nccl.ncclGroupEnd();
     if (locked) pthread_mutex_unlock(&cuda->nccl_lock);
 }
 
 void tess_cuda_comms_free(tess_cuda *cuda) {
-    while (cuda->comms) {
+    while (cuda->comms && !atomic_load(&cuda->stuck)) {
         tess_cuda_comm *comm = cuda->comms;
         cuda->comms = comm->next;
-        free_comm(comm);
+        discard(cuda, comm);
     }
 }

@@ -7,7 +7,6 @@
 
 /* Enough blocks to even out the last wave, and few enough that each does a fair amount. */
 #define BLOCKS_PER_MULTIPROCESSOR 32
-#define FIRST_NCCL_THAT_ORDERS_LAUNCHES 22600
 
 tess_status tess_cuda_check(tess_cuda *cuda, cudaError_t error, const char *what) {
     if (error == cudaSuccess) return TESS_OK;
@@ -61,10 +60,28 @@ static tess_status choose_gpu(const tess_context *context, int *device) {
                      context->opts.gpu, *device, count);
 }
 
+/* Without this, the first kernel of the first step would find out. */
+static tess_status require_kernels(tess_cuda *cuda, const struct cudaDeviceProp *gpu) {
+    const cudaError_t error = tess_cuda_probe_kernels();
+    if (error != cudaErrorNoKernelImageForDevice && error != cudaErrorInvalidDeviceFunction &&
+        error != cudaErrorUnsupportedPtxVersion && error != cudaErrorJitCompilerNotFound &&
+        error != cudaErrorJitCompilationDisabled) {
+        return tess_cuda_check(cuda, error, "loading the kernels");
+    }
+    cudaGetLastError();
+    return TESS_FAIL(TESS_ERR_UNSUPPORTED,
+                     "GPU %d, %s, is sm_%d%d and cannot run this build, which is for the "
+                     "architectures " TESS_CUDA_ARCHITECTURES " (%s); %s",
+                     cuda->device, gpu->name, gpu->major, gpu->minor, cudaGetErrorString(error),
+                     gpu->major < 8 ? "Tessera supports sm_80 and newer"
+                                    : "add it to CMAKE_CUDA_ARCHITECTURES");
+}
+
 static tess_status inspect_gpu(tess_cuda *cuda) {
     struct cudaDeviceProp gpu;
     int low_priority = 0;
     TESS_CUDA_TRY(cuda, cudaGetDeviceProperties(&gpu, cuda->device));
+    TESS_TRY(require_kernels(cuda, &gpu));
     TESS_CUDA_TRY(cuda, cudaDeviceGetStreamPriorityRange(&low_priority, &cuda->high_priority));
     cuda->max_blocks = gpu.multiProcessorCount * BLOCKS_PER_MULTIPROCESSOR;
     cuda->cublas_workspace_bytes = (size_t)(gpu.major >= 9 ? 32 : 4) << 20; /* as cuBLAS advises */
@@ -87,9 +104,6 @@ static tess_status start(tess_cuda *cuda) {
     cuda->context->opts.gpu = 1 + cuda->device;
     TESS_TRY(tess_cublas_load(&cuda->cublas));
     if (cuda->context->control.size > 1) TESS_TRY(tess_nccl_load(&cuda->nccl));
-    const char *implicit = getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
-    cuda->nccl_orders_launches = implicit && strcmp(implicit, "1") == 0 &&
-                                 cuda->nccl.version >= FIRST_NCCL_THAT_ORDERS_LAUNCHES;
 
     TESS_TRY(tess_cuda_enter(cuda));
     TESS_TRY(inspect_gpu(cuda));
@@ -101,9 +115,9 @@ static tess_status start(tess_cuda *cuda) {
 static void close_device(tess_context *context) {
     tess_cuda *cuda = context->impl;
     tess_cuda_monitor_stop(cuda);
+    tess_cuda_comms_free(cuda);
     context->impl = NULL;
     if (atomic_load(&cuda->stuck)) return; /* enqueued host functions still point here */
-    tess_cuda_comms_free(cuda);
     tess_cuda_tasks_free(cuda);
     if (cuda->turn) cudaEventDestroy(cuda->turn);
     pthread_mutex_destroy(&cuda->nccl_lock);

@@ -7,14 +7,25 @@
 #include "dtensor/runtime/runtime.h"
 
 #include <nvtx3/nvToolsExt.h>
+#include <semaphore.h>
 
 /* How long the work of a failed context gets to end before its resources are abandoned. */
 #define TESS_CUDA_GRACE_SECONDS 5
 
+typedef struct tess_cuda_closer {
+    pthread_t thread;
+    int device;
+    sem_t wake;
+    ncclResult_t (*end)(ncclComm_t); /* these two are set before it is woken */
+    ncclComm_t handle;
+    atomic_bool asked, done;
+} tess_cuda_closer;
+
 typedef struct tess_cuda_comm {
-    ncclComm_t handle;           /* NULL once destroyed or aborted */
+    ncclComm_t handle;           /* NULL once handed to the closer */
     bool borrowed;               /* nothing here is ours to poll, abort or destroy */
     cudaEvent_t turn;            /* the end of its latest batch, where NCCL orders communicators */
+    tess_cuda_closer closer;     /* the thread that will destroy or abort it */
     struct tess_cuda_comm *next; /* in the device's list, which owns it */
 } tess_cuda_comm;
 
@@ -33,14 +44,13 @@ typedef struct tess_cuda {
     pthread_mutex_t nccl_lock;
     tess_cuda_comm *comms;
     cudaEvent_t turn; /* the end of the latest batch of any communicator */
-    bool nccl_orders_launches;
 
     pthread_mutex_t task_lock;
     struct tess_cuda_task *spare_tasks, *all_tasks;
 
     struct tess_cuda_monitor *monitor;
 
-    /* The context failed and its work would not end. Freeing would block, so nothing is freed. */
+    /* Work or a communicator would not end. Freeing would block, so nothing is freed. */
     atomic_bool stuck;
 } tess_cuda;
 
@@ -116,10 +126,20 @@ tess_status tess_cuda_comm_settle(tess_cuda *cuda, const tess_cuda_comm *comm, n
 tess_status tess_cuda_comm_replace(tess_group *group, ncclComm_t handle);
 
 /* For the monitor's threads: fails the context on an asynchronous error of any communicator of
- * ours, and aborts them all. */
+ * ours, and starts to abort them all. */
 void tess_cuda_comms_poll(tess_cuda *cuda, const char *what);
 void tess_cuda_comms_abort(tess_cuda *cuda);
 void tess_cuda_comms_free(tess_cuda *cuda);
+
+/* closer.c */
+
+tess_status tess_cuda_closer_start(tess_cuda_closer *closer, int device);
+/* Takes `*handle`, which may be NULL, and has `end` called on it. Only the first request counts. */
+void tess_cuda_closer_ask(tess_cuda_closer *closer, ncclResult_t (*end)(ncclComm_t),
+                          ncclComm_t *handle);
+/* Whether that call returns within `seconds`. If not, the device is stuck. */
+bool tess_cuda_closer_await(tess_cuda *cuda, const tess_cuda_closer *closer, double seconds);
+void tess_cuda_closer_join(tess_cuda_closer *closer);
 
 /* monitor.c */
 

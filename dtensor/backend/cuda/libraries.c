@@ -8,8 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The first release that can abort several communicators as one group. */
 #define OLDEST_NCCL 22200
+#define FIRST_NCCL_THAT_ORDERS_LAUNCHES 22600
 
 typedef struct symbol {
     const char *name;
@@ -73,12 +73,29 @@ tess_status tess_cublas_load(tess_cublas *cublas) {
     return load(&wanted, cublas);
 }
 
+/* NCCL reads the variable once in a process, no later than its first launch, and cannot be asked
+ * what it read. So the default is ours to set only if nobody can have used NCCL yet. Before CUDA
+ * 12.3 NCCL keeps the order by waiting for each kernel's end, which is as safe. */
+static bool ask_for_launch_order(const tess_nccl *nccl, bool untouched) {
+    static const char variable[] = "NCCL_LAUNCH_ORDER_IMPLICIT";
+    if (nccl->version < FIRST_NCCL_THAT_ORDERS_LAUNCHES) return false;
+    /* Its first call copies the user's nccl.conf into the environment. */
+    if (untouched && nccl->ncclGroupStart() == ncclSuccess) nccl->ncclGroupEnd();
+    const char *chosen = getenv(variable);
+    if (chosen && *chosen) return strcmp(chosen, "1") == 0;
+    return untouched && setenv(variable, "1", 1) == 0;
+}
+
 tess_status tess_nccl_load(tess_nccl *nccl) {
     static const symbol symbols[] = {TESS_NCCL_FUNCTIONS(NCCL_SYMBOL)};
     const library wanted = {"NCCL",     "libnccl", "TESSERA_NCCL",
                             NCCL_MAJOR, symbols,   TESS_COUNT_OF(symbols)};
+    void *earlier = dlopen("libnccl.so.2", RTLD_LAZY | RTLD_NOLOAD);
+    const bool untouched = !earlier;
+    if (earlier) dlclose(earlier);
     TESS_TRY(load(&wanted, nccl));
     if (nccl->ncclGetVersion(&nccl->version) == ncclSuccess && nccl->version >= OLDEST_NCCL) {
+        nccl->orders_launches = ask_for_launch_order(nccl, untouched);
         return TESS_OK;
     }
     return TESS_FAIL(TESS_ERR_UNSUPPORTED, "NCCL is version %d.%d; 2.22 or newer is needed",

@@ -47,6 +47,7 @@ typedef struct tess_cublas {
 typedef struct tess_nccl {
     TESS_NCCL_FUNCTIONS(TESS_FUNCTION_POINTER)
     int version;
+    bool orders_launches; /* those of all communicators start in the order of their issue */
 } tess_nccl;
 
 /* Each looks at the file that TESSERA_CUBLAS or TESSERA_NCCL names; without that, on the loader's

@@ -7,7 +7,7 @@
  *
  * Hazard: such a call can hold the driver's lock, as a kernel's first launch does while it waits to
  * load its code, and then the timer's queries block too. So a second thread, the watchdog, never
- * asks CUDA anything. It takes over from a silent timer, and it aborts the communicators. */
+ * asks CUDA anything. It takes over from a silent timer, and has the communicators aborted. */
 #include "dtensor/backend/cuda/device.h"
 
 #include <stdio.h>
@@ -209,7 +209,6 @@ static void *run_watchdog(void *user) {
     tess_cuda *cuda = user;
     tess_cuda_monitor *monitor = cuda->monitor;
     tess_error_set_rank(cuda->context->control.rank);
-    tess_cuda_enter(cuda); /* or NCCL's abort would open GPU 0 as well */
     while (await_round(cuda)) {
         char label[TESS_LABEL_BYTES];
         if (!pending_label(monitor, label)) continue;
@@ -257,7 +256,7 @@ static void join_thread(tess_cuda *cuda, pthread_t thread, const struct timespec
     if (!tess_context_failed(cuda->context)) {
         pthread_join(thread, NULL);
     } else if (pthread_timedjoin_np(thread, NULL, until) != 0) {
-        /* An abort can itself hang, behind a collective on a communicator of the caller's. */
+        /* A query can hang, behind a collective on a communicator of the caller's. */
         pthread_detach(thread);
         atomic_store(&cuda->stuck, true);
     }

@@ -22,13 +22,23 @@ foreach(ranks 1 2)
   tess_add_test(cuda_faults.standin.${ranks} RANKS ${ranks} LABELS standin ENV ${on_cuda}
                 COMMAND $<TARGET_FILE:test_cuda_faults>)
 endforeach()
-tess_add_test(cuda.standin.implicit_order RANKS 2 LABELS standin
-              ENV ${on_cuda} NCCL_LAUNCH_ORDER_IMPLICIT=1 TESSERA_TEST_FILTER=*_order
-              COMMAND $<TARGET_FILE:test_cuda_standin>)
+foreach(setting NCCL_LAUNCH_ORDER_IMPLICIT=0 STANDIN_NCCL=22403)
+  tess_add_test(cuda.standin.${setting} RANKS 2 LABELS standin
+                ENV ${on_cuda} ${setting} TESSERA_TEST_FILTER=communicators_*
+                COMMAND $<TARGET_FILE:test_cuda_standin>)
+endforeach()
+tess_add_test(cuda_faults.standin.3 RANKS 3 LABELS standin
+              ENV ${on_cuda} TESSERA_TEST_FILTER=*_outside_the_group
+              COMMAND $<TARGET_FILE:test_cuda_faults>)
+tess_add_test(cuda_faults.standin.used_nccl RANKS 2 LABELS standin
+              ENV TESSERA_TEST_DEVICE=cpu TESSERA_TEST_FILTER=*_has_used_*
+              COMMAND $<TARGET_FILE:test_cuda_faults>)
+tess_add_test(cuda_faults.standin.hung_abort RANKS 2 LABELS standin slow
+              ENV ${on_cuda} TESSERA_TEST_FILTER=an_abort_* COMMAND $<TARGET_FILE:test_cuda_faults>)
 tess_add_test(cuda_faults.standin.abandoned LABELS standin slow
               ENV ${on_cuda} TESSERA_TEST_FILTER=*_is_abandoned COMMAND test_cuda_faults)
 
-# add_mutant(<name> <file> <text> <replacement> <objects> <ranks> <test> <output>)
+# add_mutant(<name> <file> <text> <replacement> <objects> <ranks> <test> <output> [<name=value>...])
 # Builds a suite with one of the back end's files spoiled. The test must then fail with <output>.
 function(add_mutant name file text replacement objects ranks test output)
   set(original ${PROJECT_SOURCE_DIR}/dtensor/backend/cuda/${file})
@@ -46,7 +56,7 @@ function(add_mutant name file text replacement objects ranks test output)
   target_compile_options(mutant_${name} PRIVATE -w)
   target_link_libraries(mutant_${name} PRIVATE ${objects} tess_test_harness tessera_standin)
   tess_add_test(mutant.${name} RANKS ${ranks} LABELS standin
-                ENV ${on_cuda} STANDIN_LAZY=1 TESSERA_TEST_FILTER=${test}
+                ENV ${on_cuda} STANDIN_LAZY=1 TESSERA_TEST_FILTER=${test} ${ARGN}
                 COMMAND $<TARGET_FILE:mutant_${name}>)
   set_tests_properties(mutant.${name} PROPERTIES PASS_REGULAR_EXPRESSION "${output}")
 endfunction()
@@ -58,7 +68,10 @@ add_mutant(no_event_wait stream.c "cudaStreamWaitEvent(stream->native, state->na
 add_mutant(no_wait_before_pageable_copy memory.c "tess_cuda_wait_stream(stream)" TESS_OK
            test_cuda_standin_objects 1 a_pageable_source* "failed: read_float")
 add_mutant(unordered_communicators collectives.c "cudaStreamWaitEvent(stream->native, turn, 0)"
-           cudaSuccess test_cuda_standin_objects 2 *_order "communicators run in no set order")
+           cudaSuccess test_cuda_standin_objects 2 *_order "communicators run in no set order"
+           NCCL_LAUNCH_ORDER_IMPLICIT=0)
+add_mutant(uncleared_group comm.c "cuda->nccl.ncclCommCount(comm->handle, &size)" ncclSuccess
+           test_cuda_standin_objects 2 *_after_a_collective "this NCCL crashes" STANDIN_NCCL=22403)
 # Which rule an unsettled group breaks first depends on when the stand-in's streams wake.
 add_mutant(unsettled_group collectives.c "tess_cuda_comm_settle(cuda, comm, result, label)" TESS_OK
            test_cuda_standin_objects 2 *_order

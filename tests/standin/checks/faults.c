@@ -1,5 +1,6 @@
 /* What only the stand-in can show of the CUDA back end: missing pieces, failures of the device and
  * of NCCL, and how often it allocates and waits. */
+#include "dtensor/backend/cuda/device.h"
 #include "tests/gpu/own_context.h"
 
 #include <standin.h>
@@ -20,6 +21,9 @@ static void each_missing_piece_is_named(void **state) {
     expect_refusal("STANDIN_DRIVER", "0", "the NVIDIA driver is missing: libcuda.so.1");
     expect_refusal("STANDIN_DRIVER", "12040", "supports CUDA 12.4, but this build needs CUDA 13");
     expect_refusal("STANDIN_GPUS", "0", "finds no GPU");
+    expect_refusal("STANDIN_SM", "75",
+                   "architectures 80-real (no kernel image is available); Tessera supports sm_80");
+    expect_refusal("STANDIN_SM", "120", "is sm_120 and cannot run this build");
     expect_refusal("STANDIN_MISSING", "libcublas", "cuBLAS is missing (libcublas.so.13");
     expect_refusal("TESSERA_CUBLAS", "/nowhere.so", "cuBLAS from TESSERA_CUBLAS: /nowhere.so");
     expect_refusal("TESSERA_CUBLAS", "libnccl.so.2", "this cuBLAS has no cublasCreate_v2");
@@ -60,6 +64,78 @@ static void ranks_that_share_a_gpu_get_nccls_reason(void **state) {
     EXPECT_ERROR(tess_context_create(&cuda_opts, &context), TESS_ERR_TRANSPORT, "Duplicate GPU");
     unsetenv("STANDIN_GPUS");
     ALL_TRUE(standin_count().live == live);
+}
+
+static void a_failed_set_up_reaches_ranks_outside_the_group(void **state) {
+    NEED_RANKS(3);
+    const int64_t live = standin_count().live;
+    tess_context *context = own_context();
+    tess_group *group = NULL;
+    context->opts.timeout_seconds = 25;
+    if (test_rank() == 1) setenv("NCCL_NET", "absent", 1);
+    EXPECT_ERROR(tess_group_split(tess_context_group(context), test_rank() / 2, &group),
+                 TESS_ERR_TRANSPORT, "NCCL failed with \"invalid usage\": network not found");
+    unsetenv("NCCL_NET");
+    ALL_OK(tess_context_destroy(&context));
+    ALL_TRUE(standin_count().live == live);
+}
+
+/* Needs a process that has had no CUDA context. Only rank 1 has used NCCL, but both must know. */
+static void nccl_that_the_program_has_used_is_not_trusted_with_the_order(void **state) {
+    if (test_device() == TESS_DEVICE_CUDA) test_skip(__FILE__, __LINE__);
+    if (test_rank() == 1) {
+        ncclUniqueId id;
+        ncclComm_t comm = NULL;
+        void *value = NULL;
+        ncclGetUniqueId(&id);
+        ncclCommInitRank(&comm, 1, id, 0);
+        cudaMalloc(&value, 1);
+        EXPECT(ncclAllGather(value, value, 1, ncclUint8, comm, NULL) == ncclSuccess);
+        ncclCommDestroy(comm);
+        cudaFree(value);
+    }
+    tess_context *context = own_context();
+    EXPECT(!((const tess_cuda *)context->impl)->nccl.orders_launches);
+    EXPECT(!getenv("NCCL_LAUNCH_ORDER_IMPLICIT") == (test_rank() == 1));
+    ALL_OK(tess_context_destroy(&context));
+}
+
+/* What a context abandons by design, so that it does not count as a leak. */
+static tess_cuda *volatile abandoned[2];
+
+static ncclResult_t never_return(ncclComm_t comm) {
+    const volatile ncclComm_t held = comm;
+    while (held) pause();
+    return ncclSuccess;
+}
+
+static ncclResult_t finalize_impatiently(ncclComm_t comm) {
+    abandoned[0]->context->opts.timeout_seconds = 0.2;
+    return ncclCommFinalize(comm);
+}
+
+/* Rank 1 stalls in its own call, and rank 0's waits for it. */
+static void a_destroy_that_hangs_times_out(void **state) {
+    NEED_RANKS(2);
+    tess_context *context = own_context();
+    abandoned[0] = context->impl;
+    if (test_rank() == 1) abandoned[0]->nccl.ncclCommDestroy = never_return;
+    abandoned[0]->nccl.ncclCommFinalize = finalize_impatiently;
+    ALL_ERROR(tess_context_destroy(&context), TESS_ERR_TIMEOUT, "closing a group: timed out");
+}
+
+/* Takes the whole grace period, so it runs only when it is asked for. */
+static void an_abort_that_hangs_does_not_hide_the_cause(void **state) {
+    if (!getenv("TESSERA_TEST_FILTER")) test_skip(__FILE__, __LINE__);
+    tess_context *context = own_context();
+    tess_group *group = NULL;
+    abandoned[1] = context->impl;
+    abandoned[1]->nccl.ncclCommAbort = never_return;
+    if (test_rank() == 1) setenv("NCCL_NET", "absent", 1);
+    EXPECT_ERROR(tess_group_get(context, (int32_t[]){1, 0}, 2, &group), TESS_ERR_TRANSPORT,
+                 "network not found");
+    unsetenv("NCCL_NET");
+    ALL_OK(tess_context_destroy(&context));
 }
 
 static void an_asynchronous_nccl_error_ends_the_wait(void **state) {
@@ -227,6 +303,10 @@ int main(void) {
         RANK_TEST(one_rank_needs_no_nccl),
         RANK_TEST(each_rank_takes_its_own_gpu),
         RANK_TEST(ranks_that_share_a_gpu_get_nccls_reason),
+        RANK_TEST(a_failed_set_up_reaches_ranks_outside_the_group),
+        RANK_TEST(nccl_that_the_program_has_used_is_not_trusted_with_the_order),
+        RANK_TEST(a_destroy_that_hangs_times_out),
+        RANK_TEST(an_abort_that_hangs_does_not_hide_the_cause),
         RANK_TEST(an_asynchronous_nccl_error_ends_the_wait),
         RANK_TEST(a_stall_times_out_while_cuda_answers_no_query),
         RANK_TEST(a_device_error_fails_the_context),

@@ -65,6 +65,11 @@ enum cudaMemoryType standin_memory_type(const void *pointer);
 /* A violation unless all of the bytes are in one allocation, of device or pinned memory. */
 void standin_require_reachable(const void *pointer, size_t bytes, const char *what);
 
+/* nccl_calls.c */
+
+/* Whether the process has opened or called NCCL. */
+extern atomic_bool standin_nccl_loaded;
+
 /* scheduler.c */
 
 typedef enum standin_progress { STANDIN_BLOCKED, STANDIN_MOVED, STANDIN_DONE } standin_progress;

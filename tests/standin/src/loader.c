@@ -1,6 +1,7 @@
 /* The back end is compiled to call these instead of dlopen and its kin, and so finds the stand-in's
  * cuBLAS and NCCL. A file name that contains STANDIN_MISSING cannot be opened. */
 #include "dtensor/backend/cuda/libraries.h"
+#include "internal.h"
 
 #include <dlfcn.h>
 #include <stdio.h>
@@ -20,12 +21,13 @@ static export nccl_exports[] = {TESS_NCCL_FUNCTIONS(EXPORT){NULL, NULL}};
 static _Thread_local char failure[256];
 
 void *dlopen(const char *file, int mode) {
-    (void)mode;
     const char *missing = getenv("STANDIN_MISSING");
     snprintf(failure, sizeof failure, "%s: cannot open shared object file", file);
     if (missing && strstr(file, missing)) return NULL;
     if (strstr(file, "libcublas.so.13")) return cublas_exports;
-    return strstr(file, "libnccl.so.2") ? nccl_exports : NULL;
+    if (!strstr(file, "libnccl.so.2")) return NULL;
+    if (!(mode & RTLD_NOLOAD)) standin_nccl_loaded = true;
+    return standin_nccl_loaded ? nccl_exports : NULL;
 }
 
 void *dlsym(void *restrict handle, const char *restrict name) {

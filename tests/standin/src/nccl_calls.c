@@ -14,13 +14,14 @@ typedef struct meeting_id {
 } meeting_id;
 
 _Atomic ncclResult_t standin_nccl_error;
+atomic_bool standin_nccl_loaded;
 
 static const char *_Atomic last_error = "";
 static _Thread_local struct {
     int depth;
     ncclResult_t error;
     standin_batch *batch;
-    ncclComm_t aborted;
+    ncclComm_t unfinished; /* its non-blocking group has not been cleared by another use */
 } group;
 
 static ncclResult_t refuse(ncclResult_t result, const char *reason) {
@@ -33,7 +34,7 @@ void standin_break_nccl(ncclResult_t error) {
 }
 
 ncclResult_t ncclGetVersion(int *version) {
-    *version = (int)standin_setting("STANDIN_NCCL", NCCL_VERSION_CODE);
+    *version = standin_nccl_version();
     return ncclSuccess;
 }
 
@@ -94,6 +95,7 @@ static ncclResult_t finish_joining(ncclComm_t comm) {
  * does not wait for it has its later work run first. */
 static ncclResult_t poll_state(ncclComm_t comm) {
     if (standin_nccl_error != ncclSuccess && comm->in_flight > 0) return standin_nccl_error;
+    if (comm->phase == STANDIN_REFUSED) return refuse(ncclInvalidUsage, "network not found");
     if (comm->phase == STANDIN_JOINING) return finish_joining(comm);
     if (comm->deferred) {
         comm->polled = !comm->polled;
@@ -123,6 +125,10 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *out, int size, ncclUniqueId id, 
                                     ncclConfig_t *config) {
     const ncclConfig_t defaults = NCCL_CONFIG_INITIALIZER;
     *out = NULL;
+    standin_nccl_loaded = true;
+    if (group.unfinished && standin_nccl_version() >= 22300 && standin_nccl_version() < 22600) {
+        standin_violation("this NCCL crashes on making a communicator after a non-blocking group");
+    }
     if (size > STANDIN_MAX_MEMBERS || rank < 0 || rank >= size ||
         (config && config->magic != defaults.magic)) {
         return refuse(ncclInvalidArgument, "invalid rank, size or configuration");
@@ -142,7 +148,10 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *out, int size, ncclUniqueId id, 
     const char *host = getenv("NCCL_HOSTID");
     snprintf(meeting->gpus[rank], sizeof meeting->gpus[rank], "%d@%s", comm->device,
              host ? host : "");
-    meeting->joined++;
+    /* A rank without its network never joins, and the others are not told. */
+    const char *network = getenv("NCCL_NET");
+    if (network && strcmp(network, "Socket") != 0) comm->phase = STANDIN_REFUSED;
+    meeting->joined += comm->phase == STANDIN_JOINING;
     standin_note_created();
     *out = comm;
     return finish_call(comm);
@@ -153,7 +162,9 @@ ncclResult_t ncclCommInitRank(ncclComm_t *out, int size, ncclUniqueId id, int ra
 }
 
 static ncclResult_t ensure_ready(ncclComm_t comm) {
+    if (comm == group.unfinished) group.unfinished = NULL;
     if (comm && comm->phase == STANDIN_READY && !comm->deferred) return ncclSuccess;
+    if (comm && comm->phase == STANDIN_FINALIZING && comm->in_flight == 0) return ncclSuccess;
     return refuse(ncclInvalidArgument, "Attempt to use communicator before the previous operation "
                                        "returned ncclSuccess");
 }
@@ -164,10 +175,13 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
     return finish_call(comm);
 }
 
-/* Waits for the communicator's work, which may be queued behind another's. */
+/* Waits for the communicator's work, which may be queued behind another's, and for its peers. */
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
     if (!comm) return ncclSuccess;
+    if (comm == group.unfinished) group.unfinished = NULL;
     for (; comm->in_flight > 0; standin_nap()) standin_want_all();
+    comm->meeting->left++;
+    while (!comm->aborted && comm->meeting->left < comm->size) standin_nap();
     if (comm->deferred) standin_batch_free(comm->deferred);
     free(comm->deferred);
     if (comm->id_file >= 0) close(comm->id_file);
@@ -177,14 +191,10 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
     return ncclSuccess;
 }
 
-/* Peers notice nothing, as over NVLink. */
+/* Peers notice nothing, as over NVLink. It blocks at once, even inside a group. */
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-    if (!comm) return ncclSuccess;
-    comm->aborted = true;
-    if (group.depth == 0) return ncclCommDestroy(comm);
-    comm->next_aborted = group.aborted;
-    group.aborted = comm;
-    return ncclSuccess;
+    if (comm) comm->aborted = true;
+    return ncclCommDestroy(comm);
 }
 
 ncclResult_t ncclCommCount(ncclComm_t comm, int *size) {
@@ -210,11 +220,6 @@ ncclResult_t ncclGroupStart(void) {
 ncclResult_t ncclGroupEnd(void) {
     if (group.depth == 0) return refuse(ncclInvalidUsage, "ncclGroupEnd: not in a group call");
     if (--group.depth > 0) return ncclSuccess;
-    while (group.aborted) {
-        ncclComm_t comm = group.aborted;
-        group.aborted = comm->next_aborted;
-        ncclCommDestroy(comm);
-    }
     standin_batch *batch = group.batch;
     const ncclResult_t error = group.error;
     group.batch = NULL;
@@ -231,6 +236,7 @@ ncclResult_t ncclGroupEnd(void) {
         return ncclSuccess;
     }
     comm->deferred = batch;
+    group.unfinished = comm;
     return ncclInProgress;
 }
 

@@ -14,7 +14,7 @@ typedef struct standin_pipe {
 } standin_pipe;
 
 typedef struct standin_meeting {
-    atomic_int joined;
+    atomic_int joined, left;
     char gpus[STANDIN_MAX_MEMBERS][64];
     standin_pipe pipes[]; /* [from][to] */
 } standin_meeting;
@@ -46,11 +46,13 @@ typedef struct standin_batch {
     int count;
     struct standin_message *messages; /* once it has started */
     int message_count;
+    bool ordered;               /* NCCL keeps it in order with those of other communicators */
     struct standin_batch *next; /* among those in streams, oldest first */
 } standin_batch;
 
 typedef enum standin_comm_phase {
     STANDIN_JOINING,
+    STANDIN_REFUSED,
     STANDIN_READY,
     STANDIN_FINALIZING
 } standin_comm_phase;
@@ -65,10 +67,13 @@ struct ncclComm {
     bool polled;
     atomic_int in_flight;
     atomic_bool aborted;
-    struct ncclComm *next_aborted;
 };
 
 extern _Atomic ncclResult_t standin_nccl_error;
+
+static inline int standin_nccl_version(void) {
+    return (int)standin_setting("STANDIN_NCCL", NCCL_VERSION_CODE);
+}
 
 size_t standin_nccl_bytes(const standin_op *op);
 void standin_batch_launch(standin_batch *batch);

@@ -185,18 +185,21 @@ static void reduce(const standin_batch *batch) {
     }
 }
 
-/* NCCL keeps the order of one communicator's work, and that of several only when it is asked to. */
+/* NCCL runs one communicator's work in order. If it is asked to, it also starts that of several in
+ * order, and lets them run side by side. */
 static bool has_turn(const standin_batch *batch) {
+    bool turn = true;
     pthread_mutex_lock(&order_lock);
-    const standin_batch *oldest = launched;
-    const bool ordered = oldest->comm == batch->comm || oldest->comm->aborted;
-    pthread_mutex_unlock(&order_lock);
-    if (oldest == batch) return true;
-    if (!ordered && !standin_setting("NCCL_LAUNCH_ORDER_IMPLICIT", 0)) {
-        standin_violation("two NCCL communicators run in no set order, which can deadlock");
+    for (const standin_batch *older = launched; turn && older != batch; older = older->next) {
+        const bool apart = older->comm != batch->comm && !older->comm->aborted;
+        if (apart && !batch->ordered) {
+            standin_violation("two NCCL communicators run in no set order, which can deadlock");
+        }
+        turn = apart && older->messages;
     }
-    standin_want_all();
-    return false;
+    pthread_mutex_unlock(&order_lock);
+    if (!turn) standin_want_all();
+    return turn;
 }
 
 void standin_batch_free(standin_batch *batch) {
@@ -229,6 +232,9 @@ static standin_progress run_batch(void *payload) {
 void standin_batch_launch(standin_batch *batch) {
     batch->comm->in_flight++;
     pthread_mutex_lock(&order_lock);
+    static long implicit = -1; /* the first launch reads it for good */
+    if (implicit < 0) implicit = standin_setting("NCCL_LAUNCH_ORDER_IMPLICIT", 0);
+    batch->ordered = implicit && standin_nccl_version() >= 22600;
     standin_batch **link = &launched;
     while (*link) link = &(*link)->next;
     *link = batch;

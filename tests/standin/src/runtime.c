@@ -10,6 +10,7 @@
 
 #define MAX_GPUS 64
 #define MULTIPROCESSORS 2
+#define BUILT_FOR_SM 80
 #define MAX_OPEN_RANGES 256
 
 standin_tally standin_counts;
@@ -101,6 +102,7 @@ const char *cudaGetErrorString(cudaError_t error) {
     case cudaErrorInvalidConfiguration: return "invalid configuration argument";
     case cudaErrorInvalidDevice: return "invalid device ordinal";
     case cudaErrorInvalidResourceHandle: return "invalid resource handle";
+    case cudaErrorNoKernelImageForDevice: return "no kernel image is available";
     case cudaErrorNotReady: return "device not ready";
     case cudaErrorIllegalAddress: return "an illegal memory access was encountered";
     default: return "invalid argument";
@@ -136,9 +138,19 @@ cudaError_t cudaSetDevice(int device) {
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device) {
     (void)device;
-    *properties = (struct cudaDeviceProp){"host stand-in, not a GPU", 0, 8, 0, MULTIPROCESSORS};
+    const int sm = (int)standin_setting("STANDIN_SM", BUILT_FOR_SM);
+    *properties =
+        (struct cudaDeviceProp){"host stand-in, not a GPU", 0, sm / 10, sm % 10, MULTIPROCESSORS};
     size_t free_bytes = 0;
     return cudaMemGetInfo(&free_bytes, &properties->totalGlobalMem);
+}
+
+cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *kernel) {
+    (void)kernel;
+    STANDIN_ENTER();
+    attributes->binaryVersion = BUILT_FOR_SM;
+    const bool runs = standin_setting("STANDIN_SM", BUILT_FOR_SM) / 10 == BUILT_FOR_SM / 10;
+    return standin_result(runs ? cudaSuccess : cudaErrorNoKernelImageForDevice);
 }
 
 cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int device) {

@@ -36,5 +36,8 @@ typedef struct tess_cuda_queue {
     cudaError_t tess_cuda_launch_##name(const tess_cuda_queue *queue, const args_type *args);
 TESS_CUDA_KERNELS(TESS_CUDA_DECLARE_LAUNCHER)
 
+/* Loads a kernel on the current GPU, without launching it. */
+cudaError_t tess_cuda_probe_kernels(void);
+
 TESS_END_DECLS
 #endif
