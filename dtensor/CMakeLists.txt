@@ -3,7 +3,8 @@ target_sources(tess_offline_objects PRIVATE core/box.c core/cast.c core/dtype.c 
 tess_add_isa_variants(tess_offline_objects core/cast_run.c)
 target_sources(tess_runtime_objects PRIVATE mesh.c runtime/collectives.c runtime/context.c
                runtime/control.c runtime/group.c runtime/launch.c runtime/memory.c runtime/ops.c
-               runtime/settings.c runtime/stream.c runtime/topology.c runtime/trace.c)
+               runtime/settings.c runtime/stream.c runtime/topology.c runtime/trace.c
+               runtime/capacity.c)
 
 add_subdirectory(backend/cpu)
 add_subdirectory(backend/cuda)

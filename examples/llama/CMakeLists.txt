@@ -17,6 +17,7 @@ target_link_libraries(llama_cpu_kernels PUBLIC llama_headers PRIVATE OpenMP::Ope
 add_library(llama_trainer STATIC
   activations.c checkpoints.c config.c data.c estimate.c model.c options.c parallel.c
   params.c plan.c report.c sample.c setup.c train.c weights.c)
+target_sources(llama_trainer PRIVATE data_open.c text.c)
 target_link_libraries(llama_trainer PUBLIC llama_cpu_kernels tessera::jansson m)
 
 add_executable(tessera-llama main.c)

@@ -77,6 +77,10 @@ static bool same_file(const char *a, const char *b) {
 
 static tess_status resume(llama_trainer *t) {
     const char *path = t->resumed->path;
+    bool foreign = false;
+    TRY(tess_error_wrap(llama_weights_resume_foreign(t, &foreign),
+                        "--resume (to start from weights alone, use --model)"));
+    if (foreign) return TESS_OK;
     TRY(tess_error_wrap(tess_checkpoint_load(t->parallel.mesh, t->state, path, NULL, NULL),
                         "--resume (to start from weights alone, use --model)"));
     TRY(tess_fsdp_set_state_dict(t->parallel.fsdp, t->state, NULL));

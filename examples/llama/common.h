@@ -2,8 +2,11 @@
 #ifndef LLAMA_COMMON_H
 #define LLAMA_COMMON_H
 
+#include <errno.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <tessera/base.h>
+#include <unistd.h>
 
 #define TRY(call)                                                                                  \
     do {                                                                                           \
@@ -31,6 +34,16 @@ static inline int64_t ceil_div(int64_t a, int64_t b) {
 static inline bool is_folder(const char *path) {
     struct stat info;
     return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+}
+
+static inline tess_status read_exactly(int fd, int64_t offset, void *out, int64_t bytes) {
+    for (int64_t done = 0; done < bytes;) {
+        const ssize_t got = pread(fd, (char *)out + done, bytes - done, offset + done);
+        if (got == 0) return FAIL(TESS_ERR_IO, "the file has become shorter");
+        if (got < 0 && errno != EINTR) return FAIL(TESS_ERR_IO, "%s", strerror(errno));
+        done += max64(got, 0);
+    }
+    return TESS_OK;
 }
 
 typedef struct llama_range {

@@ -2,7 +2,6 @@
 
 #include "common.h"
 
-#include <fnmatch.h>
 #include <jansson.h>
 #include <limits.h>
 #include <math.h>
@@ -231,14 +230,8 @@ static tess_status read_file(llama_config *config, const char *path) {
     return tess_error_wrap(status, "%s", path);
 }
 
-bool llama_config_is_file(const char *model) {
-    return fnmatch("*.json", model, 0) == 0 && fnmatch("*.index.json", model, 0) != 0 &&
-           !is_folder(model);
-}
-
 tess_status llama_config_read(llama_config *config, const char *model) {
     *config = (llama_config){0};
-    if (llama_config_is_file(model)) return read_file(config, model);
     char path[PATH_MAX + 16];
     snprintf(path, sizeof path, "%s/config.json", model);
     if (access(path, F_OK) == 0 || access(model, F_OK) != 0) return read_file(config, path);

@@ -17,10 +17,7 @@ typedef struct llama_config {
     char *text; /* the JSON, which checkpoints carry along */
 } llama_config;
 
-/* Whether `model` names a config file, and so no weights. */
-bool llama_config_is_file(const char *model);
-
-/* Reads the config of `model`: that file, a folder's config.json, a checkpoint's own, or the one
+/* Reads the config of `model`: a folder's config.json, a checkpoint's own, or the one
  * beside a file of weights. A field that would change the model and is not implemented is an error.
  * Release `config` after a failure too. */
 tess_status llama_config_read(llama_config *config, const char *model);

@@ -1,25 +1,38 @@
-/* Token files: raw little-endian uint32 ids, llm.c's .bin, NumPy's .npy, or text as bytes.
+/* Token files: raw little-endian ids, llm.c's or Megatron's .bin, NumPy's .npy, or text as bytes.
  *
  * Sample i is tokens [i * seq, (i + 1) * seq]: its inputs and, one further on, its targets. Sample
  * numbers wrap around at the last whole sample. */
 #ifndef LLAMA_DATA_H
 #define LLAMA_DATA_H
 
+#include "options.h"
+#include "text.h"
+
 #include <stdio.h>
 #include <tessera/base.h>
+
+#define LLAMA_WIDTH_HINT "; --data-format names another width, such as uint16"
 
 typedef struct llama_data {
     const char *path;
     const char *format; /* for people */
     FILE *file;
-    char *text; /* if not NULL, the tokens are these bytes instead of the file's */
+    llama_text *text; /* if not NULL, the tokens are these bytes instead of the file's */
     int64_t offset, tokens, seq, vocab;
     int32_t width; /* bytes in a token */
     bool is_signed, big_endian;
+    char warning[512]; /* for the user, if not empty */
 } llama_data;
 
+static inline uint64_t decode(const uint8_t *bytes, int32_t width, bool big_endian) {
+    uint64_t value = 0;
+    for (int32_t i = 0; i < width; i++) value = value << 8 | bytes[big_endian ? i : width - 1 - i];
+    return value;
+}
+
 /* Opens the file at `path`, which it borrows. Close `data` after a failure too. */
-tess_status llama_data_open(llama_data *data, const char *path, int64_t seq, int64_t vocab);
+tess_status llama_data_open(llama_data *data, const char *path, const llama_options *options,
+                            int64_t vocab);
 
 void llama_data_close(llama_data *data);
 

@@ -205,7 +205,6 @@ static tess_status print_ranks(const estimator *e) {
 }
 
 static tess_status prepare(estimator *e) {
-    TRY(llama_config_read(&e->config, e->options->model));
     TRY(llama_params_create(&e->params, &e->config));
     TRY(llama_plan_tp(&e->config, &e->params, &e->plan));
     e->weights = calloc(e->params.count, sizeof *e->weights);
@@ -213,9 +212,29 @@ static tess_status prepare(estimator *e) {
     return e->weights && e->units ? TESS_OK : FAIL(TESS_ERR_MEMORY, "out of memory");
 }
 
+static void release(estimator *e) {
+    free(e->units);
+    free(e->weights);
+    tess_tp_plan_release(&e->plan);
+    llama_params_release(&e->params);
+}
+
+tess_status llama_estimate_memory(const llama_options *options, const llama_config *config,
+                                  int64_t tp_rank, int64_t *device_bytes, int64_t *host_bytes) {
+    estimator e = {options, *config};
+    estimate row = {0};
+    tess_status status = prepare(&e);
+    if (status == TESS_OK) status = estimate_rank(&e, tp_rank, &row);
+    release(&e);
+    *device_bytes = row.bytes[DEVICE];
+    *host_bytes = row.bytes[HOST] + row.bytes[STAGING];
+    return status;
+}
+
 tess_status llama_estimate_print(const llama_options *options) {
     estimator e = {options};
-    tess_status status = prepare(&e);
+    tess_status status = llama_config_read(&e.config, options->model);
+    if (status == TESS_OK) status = prepare(&e);
     if (status == TESS_OK) status = print_ranks(&e);
     if (status == TESS_OK && !llama_kernels_for(options)) {
         fputs(
@@ -223,10 +242,7 @@ tess_status llama_estimate_print(const llama_options *options) {
             "from the activations\n",
             stderr);
     }
-    free(e.units);
-    free(e.weights);
-    tess_tp_plan_release(&e.plan);
-    llama_params_release(&e.params);
+    release(&e);
     llama_config_release(&e.config);
     return status;
 }

@@ -24,7 +24,9 @@ typedef struct flag {
 static const flag flags[] = {
     {.name = "Model and data"},
     {"model", TEXT, AT(model), "DIR", NULL, "a Hugging Face folder; without weights, random ones"},
-    {"data", TEXT, AT(data), "FILE", NULL, "raw uint32 ids, llm.c .bin, .npy, or text as bytes"},
+    {"data", TEXT, AT(data), "FILE", NULL, "raw ids, llm.c or Megatron .bin, .npy, or text"},
+    {"data-format", CHOICE, AT(data_format), "auto|text|uint8|uint16|uint32|int64", "auto",
+     "of files with no header; auto is text or uint32"},
     {"seed", WHOLE, AT(seed), "N", "0", "of random weights and of sampling"},
     {.name = "Training"},
     {"steps", WHOLE, AT(steps), "N", "20", "the step to stop after, also on resume"},

@@ -7,6 +7,7 @@
 
 enum { LLAMA_F32, LLAMA_BF16 };
 enum { LLAMA_CPU, LLAMA_CUDA };
+enum { LLAMA_DATA_AUTO, LLAMA_DATA_TEXT, LLAMA_DATA_UINT8 /* then twice as wide each */ };
 enum { LLAMA_PER_PARAM, LLAMA_FLAT };
 enum { LLAMA_FULL_SHARD, LLAMA_SHARD_GRAD_OP, LLAMA_NO_SHARD };
 
@@ -17,7 +18,7 @@ typedef struct llama_options {
     int64_t steps, batch, seq, accumulate, warmup, decay_steps, seed;
     int64_t val_every, val_batches, save_every, keep, log_every, sample;
     double lr, min_lr, weight_decay, clip, temperature;
-    int dtype, device, storage, strategy; /* of the enums above */
+    int data_format, dtype, device, storage, strategy; /* of the enums above */
     bool sequence_parallel, recompute, offload, json, plan, help, version;
 } llama_options;
 

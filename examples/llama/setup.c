@@ -1,34 +1,47 @@
 /* From the command line to a trainer that is ready for its next step. What one rank may get wrong
  * alone, it does locally and then agrees on, so that all ranks stop with the same message. */
+#include "estimate.h"
 #include "report.h"
 #include "trainer.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <tessera/state_dict.h>
 #include <unistd.h>
 
-static tess_status read_config(llama_trainer *t) {
-    if (!t->options->model) return llama_config_load(&t->config, t->resumed->path);
-    TRY(llama_config_read(&t->config, t->options->model));
-    if (!t->resumed) return TESS_OK;
+/* Only the weights will tell whether a config that says tied is right. */
+static tess_status compare_configs(const llama_trainer *t, bool with_tying) {
+    if (!t->resumed || !t->options->model) return TESS_OK;
     llama_config saved = {0};
     const tess_status status = llama_config_load(&saved, t->resumed->path);
     llama_config_release(&saved);
+    if (status == TESS_ERR_NOT_FOUND) return TESS_OK; /* PyTorch stores none */
     TRY(status);
+    if (!with_tying) saved.tied = t->config.tied;
     const char *difference = llama_config_difference(&t->config, &saved);
     if (!difference) return TESS_OK;
     return FAIL(TESS_ERR_MISMATCH, "%s is of another model than %s: their \"%s\" differ",
                 t->resumed->path, t->options->model, difference);
 }
 
+static tess_status read_config(llama_trainer *t) {
+    if (t->options->model) {
+        TRY(llama_config_read(&t->config, t->options->model));
+        return compare_configs(t, false);
+    }
+    const tess_status status = llama_config_load(&t->config, t->resumed->path);
+    return status == TESS_ERR_NOT_FOUND ? tess_error_wrap(status, "--model is required") : status;
+}
+
 static tess_status open_data(const llama_trainer *t, llama_data *data, const char *path) {
     if (!path) return TESS_OK;
-    TRY(llama_data_open(data, path, t->options->seq, t->config.vocab));
+    TRY(llama_data_open(data, path, t->options, t->config.vocab));
+    if (*data->warning) llama_warn(t, "%s: %s", path, data->warning);
     return llama_data_check(data, tess_context_rank(t->context), tess_context_size(t->context));
 }
 
 static tess_status read_inputs(llama_trainer *t) {
-    TRY(read_config(t));
+    TRY(compare_configs(t, true));
     TRY(llama_sample_check(t->options, &t->config));
     TRY(tess_error_wrap(open_data(t, &t->data, t->options->data), "--data"));
     return tess_error_wrap(open_data(t, &t->val_data, t->options->val_data), "--val-data");
@@ -61,6 +74,15 @@ static void warn_of_unused_files(const llama_trainer *t) {
     }
 }
 
+static tess_status check_memory(const llama_trainer *t) {
+    int64_t device = 0, host = 0;
+    const int64_t tp_rank = tess_group_rank(t->parallel.tp_group);
+    TRY(tess_group_agree(t->everyone,
+                         llama_estimate_memory(t->options, &t->config, tp_rank, &device, &host)));
+    return tess_error_wrap(tess_memory_check(t->context, device, host),
+                           "the model does not fit (see --plan)");
+}
+
 static tess_status create_optimizer(llama_trainer *t) {
     const llama_options *o = t->options;
     const tess_optim_group groups[] = {
@@ -78,7 +100,10 @@ tess_status llama_trainer_create(llama_trainer *t, tess_context *context,
     if (!kernels) return FAIL(TESS_ERR_UNSUPPORTED, "this build has no CUDA kernels");
     TRY(llama_parallel_join(&t->parallel, context, options));
     TRY(llama_checkpoints_find(t));
+    TRY(tess_group_agree(t->everyone, read_config(t)));
+    TRY(llama_weights_find(t));
     TRY(tess_group_agree(t->everyone, read_inputs(t)));
+    TRY(check_memory(t));
 
     TRY(llama_parallel_shard(&t->parallel, &t->config, options));
     TRY(tess_group_agree(t->everyone,
@@ -101,4 +126,5 @@ void llama_trainer_release(llama_trainer *t) {
     llama_data_close(&t->val_data);
     llama_data_close(&t->data);
     llama_config_release(&t->config);
+    free(t->weights);
 }

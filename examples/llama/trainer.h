@@ -14,6 +14,7 @@ typedef struct llama_trainer {
     tess_context *context;
     tess_group *everyone;
     llama_config config;
+    char *weights; /* where those of --model are; NULL if it has none, or on resume */
     llama_data data, val_data;
     llama_parallel parallel;
     llama_model model;
@@ -36,8 +37,18 @@ tess_status llama_trainer_create(llama_trainer *trainer, tess_context *context,
                                  const llama_options *options);
 void llama_trainer_release(llama_trainer *trainer);
 
-/* weights.c: loads the weights in --model, or draws random ones if it has none. */
+/* weights.c */
+
+/* Before the model is built: sets `weights`, and unties `config` if the stored head differs from
+ * the stored embedding. */
+tess_status llama_weights_find(llama_trainer *trainer);
+
+/* Loads `weights`, or draws random ones if there are none. */
 tess_status llama_weights_init(llama_trainer *trainer);
+
+/* If `resumed` is another program's checkpoint, sets *foreign and takes its weights, optimizer and
+ * step. */
+tess_status llama_weights_resume_foreign(llama_trainer *trainer, bool *foreign);
 
 /* checkpoints.c */
 

@@ -1,10 +1,10 @@
-/* The weights of a fresh start: each rank reads, or draws, only its own shards. */
+/* Weights that the trainer did not save itself: those of --model, random ones, or a PyTorch run's.
+ * Each rank reads, or draws, only its own shards. */
 #include "report.h"
 #include "trainer.h"
 
-#include <dirent.h>
-#include <errno.h>
 #include <fnmatch.h>
+#include <stdlib.h>
 #include <string.h>
 #include <tessera/random.h>
 #include <tessera/state_dict.h>
@@ -18,29 +18,96 @@ static bool matches_any(const char *name, const char *const *patterns, int32_t c
     return false;
 }
 
-/* Sets *found if the folder has weights. Those in a format that we cannot read are an error: to
- * pass over them would train from random weights by mistake. */
-static tess_status look_for_weights(const char *folder, double *found) {
-    static const char *const readable[] = {"*.safetensors*", "index.h5"};
-    static const char *const foreign[] = {"pytorch_model*", "*.pth",       "*.gguf",
-                                          "*.msgpack",      "tf_model.h5", "consolidated*"};
-    DIR *listing = opendir(folder);
-    if (!listing) {
-        *found = errno == ENOTDIR; /* a checkpoint in one file */
-        return *found ? TESS_OK : FAIL(TESS_ERR_IO, "cannot list %s: %s", folder, strerror(errno));
+/* What a checkpoint has under the embedding's and the head's names. */
+typedef struct stored_ends {
+    char prefix[TESS_FILE_MAX_NAME_BYTES + 1]; /* of every weight's name */
+    const tess_stored_tensor *embedding, *head;
+} stored_ends;
+
+/* Sets `prefix` to what precedes `weight` in the one name that ends so, if there is just one. */
+static void find_prefix(const tess_reader *reader, const char *weight, stored_ends *ends) {
+    const tess_stored_tensor *t, *found = NULL;
+    for (int64_t i = 0; (t = tess_reader_tensor(reader, i)); i++) {
+        const size_t length = strlen(t->name);
+        if (length < strlen(weight) || strcmp(t->name + length - strlen(weight), weight)) continue;
+        if (found) return;
+        found = t;
     }
-    tess_status status = TESS_OK;
-    for (const struct dirent *entry; (entry = readdir(listing));) {
-        if (matches_any(entry->d_name, readable, COUNT(readable))) *found = 1;
-        if (matches_any(entry->d_name, foreign, COUNT(foreign))) {
-            status = FAIL(TESS_ERR_UNSUPPORTED,
-                          "%s has its weights in %s; save them as safetensors, as transformers' "
-                          "save_pretrained does",
-                          folder, entry->d_name);
+    if (!found) return;
+    const int length = (int)(strlen(found->name) - strlen(weight));
+    snprintf(ends->prefix, sizeof ends->prefix, "%.*s", length, found->name);
+}
+
+/* Weights are under "model/", or under a wrapper such as "state_dict/" or torch.compile's. */
+static stored_ends find_ends(const tess_reader *reader) {
+    stored_ends ends = {.prefix = STORED("")};
+    find_prefix(reader, LLAMA_HEAD_NAME, &ends);
+    find_prefix(reader, LLAMA_EMBEDDING_NAME, &ends);
+    char name[2 * sizeof ends.prefix];
+    snprintf(name, sizeof name, "%s%s", ends.prefix, LLAMA_EMBEDDING_NAME);
+    ends.embedding = tess_reader_find(reader, name);
+    snprintf(name, sizeof name, "%s%s", ends.prefix, LLAMA_HEAD_NAME);
+    ends.head = tess_reader_find(reader, name);
+    return ends;
+}
+
+/* Compares this rank's share of the head and the embedding, if both are stored. */
+static tess_status compare_ends(const llama_trainer *t, tess_reader *reader, double *differ) {
+    enum { STEP = 1 << 14 };
+    const stored_ends ends = find_ends(reader);
+    if (!ends.embedding || !ends.head || ends.embedding == ends.head) return TESS_OK;
+    *differ = !tess_shape_equal(&ends.embedding->shape, &ends.head->shape);
+    const llama_range mine =
+        even_share(tess_shape_numel(&ends.head->shape), tess_context_size(t->context),
+                   tess_context_rank(t->context));
+    for (int64_t done = 0; done < mine.count && !*differ; done += STEP) {
+        uint32_t a[STEP], b[STEP];
+        const int64_t at = mine.first + done, count = min64(STEP, mine.count - done);
+        TRY(tess_reader_read_range(reader, ends.embedding->name, TESS_F32, at, count, a));
+        TRY(tess_reader_read_range(reader, ends.head->name, TESS_F32, at, count, b));
+        *differ = memcmp(a, b, count * sizeof *a) != 0;
+    }
+    return TESS_OK;
+}
+
+static tess_status untie_if_stored_apart(llama_trainer *t, const char *path) {
+    tess_reader *reader = NULL;
+    double differ = 0;
+    tess_status status = tess_reader_create(path, NULL, &reader);
+    if (status == TESS_OK) status = compare_ends(t, reader, &differ);
+    tess_reader_release(&reader);
+    TRY(tess_group_agree(t->everyone, status));
+    TRY(tess_group_host_all_reduce(t->everyone, &differ, 1, TESS_MAX));
+    if (!differ) return TESS_OK;
+    llama_warn(t,
+               "the config has \"tie_word_embeddings\", but the " LLAMA_HEAD_NAME " in %s differs "
+               "from the embedding: like transformers, this run keeps both and does not tie them",
+               path);
+    return tess_group_agree(t->everyone, llama_config_untie(&t->config));
+}
+
+static tess_status look_for_weights(llama_trainer *t) {
+    const llama_options *o = t->options;
+    const bool own_steps = o->save && (o->resume || strcmp(o->save, o->model) != 0);
+    const char *const others[] = {o->data, o->val_data, own_steps ? o->save : NULL};
+    const tess_status status = tess_file_find_weights(o->model, others, COUNT(others), &t->weights);
+    if (!is_folder(o->model)) return tess_error_wrap(status, "--model");
+    return tess_error_wrap(status,
+                           "--model (for random weights, copy its config.json to an empty folder)");
+}
+
+tess_status llama_weights_find(llama_trainer *t) {
+    if (!t->resumed) {
+        TRY(tess_group_agree(t->everyone, look_for_weights(t)));
+        double ranks = t->weights != NULL;
+        TRY(tess_group_host_all_reduce(t->everyone, &ranks, 1, TESS_SUM));
+        if (ranks > 0 && ranks < tess_context_size(t->context)) {
+            return FAIL(TESS_ERR_MISMATCH, "only %.0f of the ranks see weights in %s", ranks,
+                        t->options->model);
         }
     }
-    closedir(listing);
-    return *found ? TESS_OK : status;
+    const char *path = t->resumed ? t->resumed->path : t->weights;
+    return path && t->config.tied ? untie_if_stored_apart(t, path) : TESS_OK;
 }
 
 static tess_status draw_weights(const llama_trainer *t) {
@@ -56,58 +123,123 @@ static tess_status draw_weights(const llama_trainer *t) {
     return TESS_OK;
 }
 
-/* A folder stores tied weights under either name, or both. Keeps in `dict` one that it has. */
-static tess_status choose_tied_name(const llama_trainer *t, tess_state_dict *dict) {
+static tess_status list_state(const llama_trainer *t, const char *path, bool with_optimizer,
+                              stored_ends *ends, tess_state_dict **dict) {
     tess_reader *reader = NULL;
-    TRY(tess_reader_create(t->options->model, NULL, &reader));
-    const bool only_head = tess_reader_find(reader, STORED(LLAMA_HEAD_NAME)) &&
-                           !tess_reader_find(reader, STORED(LLAMA_EMBEDDING_NAME));
+    TRY(tess_reader_create(path, NULL, &reader));
+    *ends = find_ends(reader);
+    const bool only_head = ends->head && !ends->embedding;
     tess_reader_release(&reader);
-    TRY(tess_state_dict_remove(dict, STORED(LLAMA_HEAD_NAME)));
-    if (!only_head) return TESS_OK;
-    return tess_state_dict_rename(dict, STORED(LLAMA_EMBEDDING_NAME), STORED(LLAMA_HEAD_NAME));
-}
-
-static tess_status list_weights(const llama_trainer *t, tess_state_dict **dict) {
     TRY(tess_state_dict_create(t->context, NULL, dict));
     TRY(tess_fsdp_get_state_dict(t->parallel.fsdp, *dict));
-    return t->config.tied ? choose_tied_name(t, *dict) : TESS_OK;
+    if (with_optimizer) TRY(tess_optim_get_state_dict(t->optim, *dict));
+    if (!t->config.tied) return TESS_OK;
+    /* Tied weights are stored under either name, or both. Keeps one that is there. */
+    TRY(tess_state_dict_remove(*dict, STORED(LLAMA_HEAD_NAME)));
+    if (!only_head) return TESS_OK;
+    return tess_state_dict_rename(*dict, STORED(LLAMA_EMBEDDING_NAME), STORED(LLAMA_HEAD_NAME));
 }
 
 /* A tensor that the model has no place for means that config.json describes another model. */
-static tess_status check_leftovers(const llama_trainer *t, const tess_load_report *report) {
-    static const char *const harmless[] = {"*.rotary_emb.*", STORED(LLAMA_HEAD_NAME)};
+static tess_status check_leftovers(const char *path, const tess_load_report *report) {
+    static const char *const harmless[] = {"*.rotary_emb.*", STORED(LLAMA_HEAD_NAME),
+                                           "optim/" LLAMA_HEAD_NAME "/*"};
     for (int64_t i = 0; i < report->key_count; i++) {
-        if (matches_any(report->keys[i].name, harmless, COUNT(harmless))) continue;
-        return FAIL(TESS_ERR_MISMATCH,
-                    "%s has the tensor %s, but its config.json has no such weight",
-                    t->options->model, report->keys[i].name + strlen(STORED("")));
+        const char *name = report->keys[i].name;
+        if (matches_any(name, harmless, COUNT(harmless))) continue;
+        return FAIL(TESS_ERR_MISMATCH, "%s has the tensor %s, but %s", path, strchr(name, '/') + 1,
+                    *name == 'm' ? "its config.json has no such weight"
+                                 : "AdamW has no such state");
     }
     return TESS_OK;
 }
 
-static tess_status load_weights(const llama_trainer *t) {
-    static const char *const only[] = {STORED("*")};
-    const tess_load_opts opts =
-        TESS_LOAD_OPTS(.allow = TESS_KEY_UNEXPECTED, .only = only, .only_count = COUNT(only));
+static tess_status load_state(const llama_trainer *t, const char *path, bool with_optimizer) {
+    static const char *const only[] = {STORED("*"), "optim/*/*exp_avg*", "optim/*/step"};
+    stored_ends ends = {0};
+    char optim[sizeof "optim/" + sizeof ends.prefix];
+    const tess_rename renames[] = {
+        {optim, "optim/"}, {"optim/", "optim/"}, {ends.prefix, STORED("")}};
+    const tess_load_opts opts = TESS_LOAD_OPTS(.allow = TESS_KEY_UNEXPECTED, .only = only,
+                                               .only_count = with_optimizer ? COUNT(only) : 1,
+                                               .renames = renames, .rename_count = COUNT(renames));
+    const tess_set_state_opts lax = TESS_SET_STATE_OPTS(.allow_unexpected = true);
     tess_state_dict *dict = NULL;
     tess_load_report *report = NULL;
-    tess_status status = tess_group_agree(t->everyone, list_weights(t, &dict));
-    if (status == TESS_OK) {
-        status = tess_checkpoint_load(t->parallel.mesh, dict, t->options->model, &opts, &report);
-    }
-    if (status == TESS_OK) status = check_leftovers(t, report);
+    tess_status status =
+        tess_group_agree(t->everyone, list_state(t, path, with_optimizer, &ends, &dict));
+    const char *slash = strrchr(ends.prefix, '/');
+    snprintf(optim, sizeof optim, "optim/%s", slash ? slash + 1 : ends.prefix);
+    if (status == TESS_OK)
+        status = tess_checkpoint_load(t->parallel.mesh, dict, path, &opts, &report);
+    if (status == TESS_OK) status = check_leftovers(path, report);
+    if (status == TESS_OK && with_optimizer)
+        status = tess_optim_set_state_dict(t->optim, dict, &lax);
     tess_load_report_release(&report);
     tess_state_dict_release(&dict);
     return status;
 }
 
 tess_status llama_weights_init(llama_trainer *t) {
-    double found = 0;
-    TRY(tess_group_agree(t->everyone, look_for_weights(t->options->model, &found)));
-    TRY(tess_group_host_all_reduce(t->everyone, &found, 1, TESS_MAX));
-    if (found) return load_weights(t);
+    if (t->weights) return load_state(t, t->weights, false);
     llama_note(t, "%s has no weights: starting from random ones (--seed %lld)", t->options->model,
                (long long)t->options->seed);
     return tess_group_agree(t->everyone, draw_weights(t));
+}
+
+/* Reads the count called `name`, which PyTorch programs keep as a number or as a tensor. */
+static bool read_count(tess_reader *reader, const char *name, int64_t *count) {
+    const tess_stored_value *value = tess_reader_find_value(reader, name, 0);
+    const tess_stored_tensor *tensor = tess_reader_find(reader, name);
+    if (value && value->value.kind == TESS_VALUE_INT) {
+        *count = value->value.integer;
+        return true;
+    }
+    return tensor && tess_shape_numel(&tensor->shape) == 1 &&
+           tess_reader_read_range(reader, name, TESS_I64, 0, 1, count) == TESS_OK;
+}
+
+/* The run's own count of steps or, failing that, AdamW's. */
+static tess_status read_step(tess_reader *reader, int64_t *step) {
+    static const char *const names[] = {
+        "step", "global_step", "train_state/step", "app/step", "iteration", "iter_num", "steps"};
+    const tess_stored_tensor *t = NULL;
+    for (int64_t i = 0; (t = tess_reader_tensor(reader, i)); i++) {
+        if (fnmatch("optim/*/step", t->name, 0) == 0) break;
+    }
+    if (!t) return FAIL(TESS_ERR_MISMATCH, "it has no state of AdamW");
+    if (fnmatch("optim/[0-9]*", t->name, 0) == 0) {
+        return FAIL(TESS_ERR_UNSUPPORTED,
+                    "its optimizer numbers the parameters, which does not say which is which; save "
+                    "what torch.distributed.checkpoint.state_dict.get_state_dict returns");
+    }
+    for (int i = 0; i < COUNT(names); i++) {
+        if (read_count(reader, names[i], step)) return TESS_OK;
+    }
+    return tess_reader_read_range(reader, t->name, TESS_I64, 0, 1, step);
+}
+
+tess_status llama_weights_resume_foreign(llama_trainer *t, bool *foreign) {
+    const llama_options *o = t->options;
+    const char *path = t->resumed->path;
+    tess_reader *reader = NULL;
+    tess_status status = tess_reader_create(path, NULL, &reader);
+    *foreign = !tess_reader_find_value(reader, "data_position", 0);
+    if (status == TESS_OK && *foreign) {
+        status = tess_error_wrap(read_step(reader, &t->step), "%s", path);
+    }
+    tess_reader_release(&reader);
+    TRY(tess_group_agree(t->everyone, status));
+    if (!*foreign) return TESS_OK;
+    if (t->step < 0 || t->step > INT32_MAX) {
+        return FAIL(TESS_ERR_CORRUPT, "%s has an impossible step", path);
+    }
+    TRY(load_state(t, path, true));
+    t->position = t->step * o->batch * o->seq;
+    llama_warn(t,
+               "%s is another program's: this run takes AdamW's settings from its own flags, and "
+               "the data from token %lld (step x --batch x --seq)",
+               path, (long long)t->position);
+    llama_note(t, "resumed from %s at step %lld", path, (long long)t->step);
+    return TESS_OK;
 }

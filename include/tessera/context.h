@@ -109,6 +109,12 @@ TESS_API void tess_context_reset_peaks(tess_context *context);
 TESS_API tess_status tess_memory_alloc(tess_context *context, tess_memory memory, size_t bytes,
                                        void **out);
 
+/* Fails with MEMORY unless every host, within its cgroup and ulimit, has room for what its ranks
+ * are about to allocate, so that a job is refused instead of killed. Device memory counts only on
+ * the CPU back end, as a GPU refuses by itself. Collective. */
+TESS_API tess_status tess_memory_check(tess_context *context, int64_t device_bytes,
+                                       int64_t host_bytes);
+
 /* Frees what tess_memory_alloc gave, after waiting for all enqueued work. Accepts NULL. */
 TESS_API void tess_memory_free(tess_context *context, void *pointer);
 

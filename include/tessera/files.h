@@ -136,6 +136,13 @@ TESS_API tess_status tess_reader_verify(tess_reader *reader, const char *name);
  */
 TESS_API int64_t tess_reader_bytes_read(const tess_reader *reader);
 
+/* Sets *weights, for the caller to free(), to the checkpoint that `path` is or that lies in it as a
+ * file, or to NULL if `path` is a folder with nothing that looks like weights. What does look so,
+ * up to four folders down, and cannot be read is an error: a pickle, a partial download, a Git LFS
+ * pointer. `ignored` names data files, and series whose steps do not count; any may be NULL. */
+TESS_API tess_status tess_file_find_weights(const char *path, const char *const *ignored,
+                                            int64_t ignored_count, char **weights);
+
 typedef struct tess_writer tess_writer;
 
 typedef struct tess_writer_opts {

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <tessera/files.h>
 #include <unistd.h>
 
@@ -76,6 +77,96 @@ static void text_is_the_same_from_any_editor(void **state) {
     }
 }
 
+static void write_megatron(const char *prefix, uint8_t type, size_t width, int32_t last_size) {
+    uint8_t index[34 + 2 * 12] = "MMIDIDX\0\0\1";
+    const int32_t sizes[] = {30, last_size};
+    const int64_t offsets[] = {0, 30 * (int64_t)width};
+    index[17] = type;
+    index[18] = 2;
+    memcpy(index + 34, sizes, sizeof sizes);
+    memcpy(index + 42, offsets, sizeof offsets);
+    write_file(text_of("%s.idx", prefix), index, sizeof index);
+    write_tokens(text_of("%s.bin", prefix), "", 0, width, false);
+}
+
+static void raw_ids_of_any_width_are_read_or_named(void **state) {
+    static const char *const types[] = {"uint8", "uint16", "uint32", "int64"};
+    const run usual = train(TINY);
+    for (int i = 0; i < 4; i++) {
+        write_tokens("ids.bin", "", 0, 1U << i, false);
+        const char *flag = text_of("--data-format %s", types[i]);
+        if (i != 2) expect_refusal(1, 1, flag, TINY "--data ids.bin");
+        const run r = train(TINY "--data ids.bin %s", flag);
+        expect_same_steps(&r, &usual, 1, 2, 0);
+        assert_string_equal(r.err, "");
+    }
+    expect_contains(train(TINY "--data ids.bin --data-format uint16").err, "looks like raw int64");
+    write_megatron("small", 8, 2, TOKENS - 30);
+    write_megatron("large", 4, 4, TOKENS - 30);
+    static const char *const pairs[] = {"small", "small.bin", "large.idx"};
+    for (int i = 0; i < 3; i++) {
+        const run r = train_tiny_on(pairs[i]);
+        expect_same_steps(&r, &usual, 1, 2, 0);
+    }
+    write_megatron("cut", 8, 2, TOKENS - 29);
+    expect_refusal(1, 1, "Megatron header counts 41 tokens, but it holds 40", TINY "--data cut");
+}
+
+/* Lines of five bytes put a block's end in every part of a character, and between CR and LF. */
+static void long_text_is_converted_across_blocks(void **state) {
+    enum { LINES = 70000 };
+    static char dos[5 * LINES], clean[4 * LINES];
+    for (size_t i = 0; i < LINES; i++) {
+        const char last = (char)(0x80 + i % 61);
+        memcpy(dos + 5 * i, (char[]){'\xE2', '\x82', last, '\r', '\n'}, 5);
+        memcpy(clean + 4 * i, (char[]){'\xE2', '\x82', last, '\n'}, 4);
+    }
+    write_file("dos.txt", dos, sizeof dos);
+    write_file("ids.bin", clean, sizeof clean);
+    assert_int_equal(mkdir("small", 0777), 0);
+    write_text("small/config.json",
+               "{\"hidden_size\": 2, \"intermediate_size\": 2, \"vocab_size\": 256, "
+               "\"num_hidden_layers\": 1, \"num_attention_heads\": 1}");
+    const char *flags = "--model small --steps 2 --batch 5000 --seq 28";
+    const run text = train("%s --data dos.txt", flags);
+    const run ids = train("%s --data ids.bin --data-format uint8", flags);
+    expect_same_steps(&text, &ids, 1, 2, 0);
+}
+
+static void what_is_not_utf8_trains_as_its_bytes(void **state) {
+    static const char *const cases[][2] = {
+        {"caf\xC3\xA9 au lait\r\nand caf\xC3", "not UTF-8 at byte 22"},
+        {"caf\xE9 au lait\r\nand two more", "not UTF-8 at byte 3"},
+        {"c\0a\0f\0e\0 \0a\0u\0 \0l\0a\0i\0t", "NUL near byte 1"}};
+    for (int i = 0; i < 3; i++) {
+        write_file("book.txt", cases[i][0], 23);
+        const run r = train_tiny_on("book.txt"),
+                  raw = train_tiny_on("book.txt --data-format uint8");
+        expect_same_steps(&r, &raw, 1, 2, 0);
+        expect_contains(r.err, cases[i][1]);
+        expect_contains(r.err, "iconv");
+    }
+}
+
+static void tables_and_archives_are_named(void **state) {
+    static const char *const cases[][3] = {
+        {"ids.jsonl", "{\"input_ids\": [1, 2]}\n", "JSONL"},
+        {"ids", "\xEF\xBB\xBF{\"input_ids\": [1, 2]}\r\n", "JSONL"},
+        {"TRAIN.CSV", "id,text\n1,a few words\n", "CSV"},
+        {"numbers", "1 15043 3186 2\n", "list of numbers"},
+        {"book.bin", "It was a dark and stormy night..", "--data-format text"},
+        {"book.txt", "\x1F\x8B\x08 and what follows", "gzip"},
+        {"train", "PAR1\x15 and what follows", "parquet"},
+        {"ids.npy", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"}};
+    derive_model("words", "tiny", "{\"vocab_size\": 300}", false);
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        write_text(cases[i][0], cases[i][1]);
+        expect_refusal(1, 1, cases[i][2], text_of(QUICK "--model words --data %s", cases[i][0]));
+    }
+    expect_contains(train_tiny_on("ids.jsonl").err, "warning: ids.jsonl: this is JSON");
+    assert_string_equal(train_tiny_on("ids.jsonl --data-format text").err, "");
+}
+
 static void refuse_data(const char *path, const char *text) {
     expect_refusal(1, 1, text, text_of(TINY "--data %s", path));
 }
@@ -87,7 +178,7 @@ static void bad_data_is_refused(void **state) {
     refuse_data("empty.txt", "holds 0 tokens");
     write_text("short.txt", "123456789");
     refuse_data("short.txt", "holds 9 tokens, but one sample of --seq 9 needs 10");
-    write_tokens("odd.bin", "\0", 1, 4, false);
+    write_file("odd.bin", read_file("tiny/tokens.bin", NULL), 4 * TOKENS + 1);
     refuse_data("odd.bin", "not a whole number of uint32");
     write_llmc("cut.bin", 20240520, TOKENS + 1, 2);
     refuse_data("cut.bin", "counts 41 tokens, but it holds 40");
@@ -298,6 +389,44 @@ static void other_weight_files_are_passed_over_and_an_adapter_is_mentioned(void 
     assert_string_equal(usual.err, "");
 }
 
+static void a_stored_head_that_differs_is_kept(void **state) {
+    derive_model("tied", "tiny", "{\"tie_word_embeddings\": true}", true);
+    const run first = train(TINY "--model tied --dp 2 --steps 1 --save run"), usual = train(TINY);
+    const run second = train(TINY "--model tied --resume run");
+    expect_contains(first.err, "keeps both and does not tie them");
+    expect_same_steps(&first, &usual, 1, 1, 1e-5);
+    expect_same_steps(&second, &usual, 2, 2, 1e-5);
+}
+
+static void weights_are_loaded_or_refused(void **state) {
+    static const char *const cases[][2] = {
+        {"model.pt", "PK\3\4"},
+        {"last.ckpt", "PK\3\4"},
+        {"best", "PK\3\4"},
+        {"model.safetensors.part", "cut short"},
+        {"model.safetensors", "version https://git-lfs.github.com/spec/v1\n"},
+        {"__0_0.distcp", "without its .metadata"},
+        {".cache/0a1b.incomplete", "cut short"}};
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        derive_model(text_of("%zu", i), "tiny", "{}", false);
+        assert_int_equal(mkdir(text_of("%zu/.cache", i), 0777), 0);
+        write_text(text_of("%zu/%s", i, cases[i][0]), cases[i][1]);
+        expect_refusal(1, 1, strchr(cases[i][0], '_') ? ".distcp" : cases[i][0],
+                       text_of(TINY "--model %zu", i));
+    }
+
+    derive_model("renamed", "tiny", "{}", false);
+    assert_int_equal(symlink("../tiny/model.safetensors", "renamed/final"), 0);
+    const run renamed = train(TINY "--model renamed"), usual = train(TINY);
+    expect_same_steps(&renamed, &usual, 1, 2, 0);
+}
+
+static void a_model_that_cannot_fit_is_refused(void **state) {
+    derive_model("vast", "tiny", "{\"hidden_size\": 1048576, \"intermediate_size\": 4194304}",
+                 false);
+    expect_refusal(2, 1, "the model does not fit", TINY "--model vast --dp 2");
+}
+
 static void text_for_a_model_with_a_tokenizer_gets_a_warning(void **state) {
     derive_model("words", "tiny", "{\"vocab_size\": 300}", false);
     write_text("book.txt", "It was a dark and stormy night.");
@@ -321,6 +450,10 @@ static void random_weights_depend_on_the_seed_and_not_the_mesh(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest data[] = {RUN_TEST(every_data_format_gives_the_same_steps),
                                       RUN_TEST(text_is_the_same_from_any_editor),
+                                      RUN_TEST(raw_ids_of_any_width_are_read_or_named),
+                                      RUN_TEST(long_text_is_converted_across_blocks),
+                                      RUN_TEST(what_is_not_utf8_trains_as_its_bytes),
+                                      RUN_TEST(tables_and_archives_are_named),
                                       RUN_TEST(bad_data_is_refused),
                                       RUN_TEST(a_token_outside_the_vocabulary_stops_every_rank),
                                       RUN_TEST(data_that_goes_bad_in_a_run_stops_every_rank)};
@@ -331,6 +464,9 @@ int main(int argc, char **argv) {
         RUN_TEST(older_config_spellings_mean_the_same),
         RUN_TEST(tied_weights_and_old_buffers_may_be_stored_any_way),
         RUN_TEST(other_weight_files_are_passed_over_and_an_adapter_is_mentioned),
+        RUN_TEST(a_stored_head_that_differs_is_kept),
+        RUN_TEST(weights_are_loaded_or_refused),
+        RUN_TEST(a_model_that_cannot_fit_is_refused),
         RUN_TEST(text_for_a_model_with_a_tokenizer_gets_a_warning),
         RUN_TEST(random_weights_depend_on_the_seed_and_not_the_mesh)};
     const test_group groups[] = {TEST_GROUP("data", data), TEST_GROUP("refusals", refusals),
