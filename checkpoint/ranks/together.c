@@ -26,11 +26,11 @@ typedef struct heart {
 static void *keep_beating(void *argument) {
     heart *h = argument;
     tess_error_set_rank(h->control->context->control.rank);
-    const double limit = tess_clock_seconds() + DISK_LIMIT_SECONDS;
+    tess_stopwatch watch = {0};
     bool any_busy;
     while (!tess_latch_wait(&h->finished, beat_seconds(h->control))) {
         /* A failure is the context's too, so the working thread will meet it. */
-        if (tess_clock_seconds() > limit) break;
+        if (tess_stopwatch_read(&watch, beat_seconds(h->control)) > DISK_LIMIT_SECONDS) break;
         if (beat(h->control, true, &any_busy, h->what) != TESS_OK) break;
     }
     return NULL;
@@ -56,11 +56,11 @@ tess_status tess_together_work(const tess_control *control, tess_disk_work *work
 
 tess_status tess_together_poll(const tess_control *control, tess_latch *latch, bool wait,
                                bool *done, const char *what) {
-    const double limit = tess_clock_seconds() + DISK_LIMIT_SECONDS;
+    tess_stopwatch watch = {0};
     bool any_busy;
     do {
         const bool busy = !tess_latch_wait(latch, wait ? beat_seconds(control) : 0);
-        if (busy && tess_clock_seconds() > limit) {
+        if (busy && tess_stopwatch_read(&watch, beat_seconds(control)) > DISK_LIMIT_SECONDS) {
             return tess_context_fail(control->context,
                                      TESS_FAIL(TESS_ERR_TIMEOUT, "%s: the disk is stuck", what));
         }

@@ -112,3 +112,10 @@ double tess_clock_seconds(void) {
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
+
+double tess_stopwatch_read(tess_stopwatch *watch, double nap_seconds) {
+    const double now = tess_clock_seconds(), gap = now - watch->read_at, most = nap_seconds + 0.1;
+    if (watch->read_at > 0) watch->seconds += gap < most ? gap : most;
+    watch->read_at = now;
+    return watch->seconds;
+}

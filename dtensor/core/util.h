@@ -83,6 +83,16 @@ uint64_t tess_digest_shape(uint64_t digest, const tess_shape *shape);
 /* Seconds on the monotonic clock. */
 double tess_clock_seconds(void);
 
+/* Times a wait for a time-out, leaving out time that the process did not run, as in a suspended
+ * job. All zeros is a wait that starts at the first reading. */
+typedef struct tess_stopwatch {
+    double read_at, seconds;
+} tess_stopwatch;
+
+/* The seconds waited. The caller has slept at most `nap_seconds` since it last asked, so of a
+ * longer gap only a little more counts. */
+double tess_stopwatch_read(tess_stopwatch *watch, double nap_seconds);
+
 static inline int64_t tess_min(int64_t a, int64_t b) {
     return a < b ? a : b;
 }

@@ -31,7 +31,8 @@ static void pause_polling(const tess_context *context, double waited_seconds) {
 
 tess_status tess_mpi_wait(tess_context *context, MPI_Request *requests, int count,
                           const char *what) {
-    const double start = tess_clock_seconds(), limit = context->opts.timeout_seconds;
+    const double limit = context->opts.timeout_seconds;
+    tess_stopwatch watch = {0};
     for (int next = 0; next < count;) {
         int done = 0;
         TESS_TRY(
@@ -41,7 +42,7 @@ tess_status tess_mpi_wait(tess_context *context, MPI_Request *requests, int coun
             continue;
         }
         TESS_TRY(tess_context_status(context));
-        const double waited = tess_clock_seconds() - start;
+        const double waited = tess_stopwatch_read(&watch, 0);
         if (waited > limit) {
             return tess_context_fail(
                 context, TESS_FAIL(TESS_ERR_TIMEOUT,

@@ -5,7 +5,29 @@
 #include <tessera/mesh.h>
 #include <unistd.h>
 
+/* The last rank suspends the others, while they wait for it, for longer than the time-out. */
+static tess_status suspend_others(tess_context *context, bool in_set_up) {
+    tess_group *everyone = tess_context_group(context);
+    tess_stream *stream = tess_context_stream(context);
+    const pid_t own = getpid();
+    pid_t ranks[3];
+    tess_status status = tess_group_host_all_gather(everyone, &own, ranks, sizeof own);
+    if (status != TESS_OK) return status;
+    if (tess_context_rank(context) == 2) {
+        usleep(200000);
+        for (int i = 0; i < 2; i++) kill(ranks[i], SIGSTOP);
+        usleep(3200000);
+        for (int i = 0; i < 2; i++) kill(ranks[i], SIGCONT);
+        usleep(200000);
+    }
+    if (in_set_up) return tess_group_agree(everyone, TESS_OK);
+    static float value;
+    status = tess_group_all_reduce(everyone, stream, &value, &value, 1, TESS_F32, TESS_SUM);
+    return status != TESS_OK ? status : tess_stream_sync(stream);
+}
+
 static tess_status step(tess_context *context, const char *fault) {
+    if (strstr(fault, "suspends")) return suspend_others(context, strstr(fault, "set-up"));
     tess_stream *stream = tess_context_stream(context);
     if (tess_context_rank(context) == 2) {
         if (strcmp(fault, "dies") == 0) raise(SIGKILL);

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # A rank that dies, stalls or skips a collective ends the whole job with a message, and leaves
-# nothing in shared memory.    stuck_rank.sh MPIEXEC PROGRAM
+# nothing in shared memory. A suspended job goes on.    stuck_rank.sh MPIEXEC PROGRAM
 set -euo pipefail
 mpiexec=$1 program=$2
 scratch=$(mktemp -d)
@@ -25,6 +25,10 @@ ends stalls 'all-reduce.*backward layer\.7.*rank 2' & jobs+=($!)
 ends stalls 'all-reduce.*backward layer\.7' TESSERA_SHM=0 & jobs+=($!)
 ends stalls-in-set-up 'creating mesh dp=3: another rank did not arrive' & jobs+=($!)
 ends stays-out-of-a-group 'rank 1: creating a group: another rank did not arrive' & jobs+=($!)
+for shm in 0 1; do
+    TESSERA_TIMEOUT=3 TESSERA_SHM=$shm timeout 60 "$mpiexec" -n 3 "$program" suspends & jobs+=($!)
+done
+TESSERA_TIMEOUT=3 timeout 60 "$mpiexec" -n 3 "$program" suspends-in-set-up & jobs+=($!)
 for job in "${jobs[@]}"; do wait "$job"; done
 ends skips "backward layer\.7'.*, but rank 2 is at tess_group_agree" TESSERA_CHECK=1 TESSERA_TIMEOUT=30
 ends dies '[Rr]ank 2|[Kk]illed' TESSERA_TIMEOUT=30

@@ -52,7 +52,7 @@ static tess_status wait_for_any(const tess_transport *transport, int *index, int
                                 const char *what) {
     tess_context *context = transport->control->context;
     const int32_t size = transport->control->size;
-    const double start = tess_clock_seconds();
+    tess_stopwatch watch = {0};
     for (;;) {
         int finished = 0;
         MPI_Status result;
@@ -63,7 +63,7 @@ static tess_status wait_for_any(const tess_transport *transport, int *index, int
             return TESS_OK;
         }
         TESS_TRY(tess_context_status(context));
-        const double waited = tess_clock_seconds() - start;
+        const double waited = tess_stopwatch_read(&watch, LONGEST_NAP_SECONDS);
         if (waited > context->opts.timeout_seconds) return time_out(transport, what);
         pause_polling(transport, waited);
     }

@@ -115,6 +115,7 @@ static tess_status wait_for(const tess_transport *transport, int32_t peer, const
     notice *theirs = &w->notices[peer];
     const double start = tess_clock_seconds();
     if (!context->oversubscribed && !transport->background) spin(w, peer, start + SPIN_SECONDS);
+    tess_stopwatch watch = {0};
     for (;;) {
         const bool gone = atomic_load(&theirs->gone);
         if (has_arrived(w, peer)) return TESS_OK;
@@ -123,7 +124,7 @@ static tess_status wait_for(const tess_transport *transport, int32_t peer, const
             return TESS_FAIL(TESS_ERR_TRANSPORT, "%s: rank %d left the job without taking part",
                              what, transport->group->ranks[peer]);
         }
-        if (tess_clock_seconds() - start > context->opts.timeout_seconds) {
+        if (tess_stopwatch_read(&watch, 1e-9 * NAP_NANOSECONDS) > context->opts.timeout_seconds) {
             return time_out(transport, peer, what);
         }
         const struct timespec nap = {.tv_nsec = NAP_NANOSECONDS};

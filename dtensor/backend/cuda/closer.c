@@ -38,8 +38,9 @@ void tess_cuda_closer_ask(tess_cuda_closer *closer, ncclResult_t (*end)(ncclComm
 
 bool tess_cuda_closer_await(tess_cuda *cuda, const tess_cuda_closer *closer, double seconds) {
     const double since = tess_clock_seconds();
+    tess_stopwatch watch = {0};
     while (!atomic_load(&closer->done)) {
-        if (tess_clock_seconds() - since > seconds) {
+        if (tess_stopwatch_read(&watch, 0) > seconds) {
             atomic_store(&cuda->stuck, true);
             return false;
         }

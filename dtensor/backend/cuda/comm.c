@@ -36,12 +36,12 @@ static ncclResult_t state_of(const tess_cuda *cuda, const tess_cuda_comm *comm) 
     return result == ncclSuccess ? state : result;
 }
 
-/* One look at the call that this thread made into `comm` at the time `since`.
+/* One look at the call that this thread made into `comm`, which `watch` times.
  *
  * Hazard: in NCCL 2.23 to 2.25 a finished call stays in the thread's state until the communicator
  * is next used, and making another one before that crashes. Asking for its size is such a use. */
-static tess_status look(tess_cuda *cuda, const tess_cuda_comm *comm, double since, const char *what,
-                        bool *finished) {
+static tess_status look(tess_cuda *cuda, const tess_cuda_comm *comm, tess_stopwatch *watch,
+                        const char *what, bool *finished) {
     TESS_TRY(tess_cuda_comm_lock(cuda, comm));
     int size = 0;
     ncclResult_t state = state_of(cuda, comm);
@@ -51,7 +51,7 @@ static tess_status look(tess_cuda *cuda, const tess_cuda_comm *comm, double sinc
     if (*finished) return TESS_OK;
     if (state != ncclInProgress) return nccl_error(cuda, state, what);
     const double limit = cuda->context->opts.timeout_seconds;
-    if (tess_clock_seconds() - since <= limit) return TESS_OK;
+    if (tess_stopwatch_read(watch, 0) <= limit) return TESS_OK;
     return TESS_FAIL(TESS_ERR_TIMEOUT,
                      "%s: timed out after %g s waiting for the other ranks to connect", what,
                      limit);
@@ -65,10 +65,11 @@ static tess_status accepted(const tess_cuda *cuda, ncclResult_t result, const ch
 tess_status tess_cuda_comm_settle(tess_cuda *cuda, const tess_cuda_comm *comm, ncclResult_t result,
                                   const char *what) {
     const double since = tess_clock_seconds();
+    tess_stopwatch watch = {0};
     tess_status status = accepted(cuda, result, what);
     while (status == TESS_OK) {
         bool finished = false;
-        status = look(cuda, comm, since, what, &finished);
+        status = look(cuda, comm, &watch, what, &finished);
         if (finished) return TESS_OK;
         tess_cuda_pause(cuda, since);
     }
@@ -99,13 +100,13 @@ static tess_status connect_members(tess_group *group, tess_cuda_comm *comm, nccl
     TESS_TRY(tess_control_broadcast(control, id, sizeof *id, 0, SET_UP));
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    const double since = tess_clock_seconds();
+    tess_stopwatch watch = {0};
     const ncclResult_t result = cuda->nccl.ncclCommInitRankConfig(&comm->handle, control->size, *id,
                                                                   control->rank, &config);
     tess_status status = accepted(cuda, result, SET_UP);
     for (;;) {
         bool finished = false;
-        if (status == TESS_OK) status = look(cuda, comm, since, SET_UP, &finished);
+        if (status == TESS_OK) status = look(cuda, comm, &watch, SET_UP, &finished);
         TESS_TRY(tess_control_agree(control, status, 0, SET_UP));
         /* The first group is the world, so all ranks of the job keep their order in one way. */
         int32_t all[] = {finished, cuda->nccl.orders_launches};

@@ -22,7 +22,7 @@
 typedef struct span {
     cudaEvent_t start, end;
     bool collective, exposed;
-    double running_since; /* when the timer first saw it started, or 0 */
+    tess_stopwatch running; /* since the timer first saw it started */
     char label[TESS_LABEL_BYTES];
 } span;
 
@@ -97,7 +97,7 @@ tess_status tess_cuda_span_begin(tess_stream *stream, const char *label) {
     span *fresh = &cuda->monitor->spans[cuda->monitor->next % MAX_SPANS];
     fresh->collective = label != NULL;
     fresh->exposed = stream == stream->context->compute;
-    fresh->running_since = 0;
+    fresh->running = (tess_stopwatch){0};
     if (label) snprintf(fresh->label, sizeof fresh->label, "%s", label);
     TESS_CUDA_TRY(cuda, cudaEventRecord(fresh->start, stream->native));
     return TESS_OK;
@@ -147,9 +147,8 @@ static void time_out(tess_cuda *cuda, const char *label) {
 static void check_deadline(tess_cuda *cuda, span *batch) {
     bool started = false;
     if (tess_cuda_query_event(cuda, batch->start, &started) != TESS_OK || !started) return;
-    const double now = tess_clock_seconds();
-    if (batch->running_since == 0) batch->running_since = now;
-    if (now - batch->running_since > cuda->context->opts.timeout_seconds) {
+    const double waited = tess_stopwatch_read(&batch->running, 1.0 / ROUNDS_PER_SECOND);
+    if (waited > cuda->context->opts.timeout_seconds) {
         time_out(cuda, batch->label);
     }
 }
