@@ -1,4 +1,6 @@
 target_sources(tess_runtime_objects PRIVATE
-               arena.c blueprint.c brackets.c estimate.c gather.c gradient.c optim.c param.c
-               prefetch.c reduce.c root.c settings.c step.c summon.c unit.c)
-add_subdirectory(state)
+  fsdp/arena.c fsdp/blueprint.c fsdp/estimate.c fsdp/gather.c fsdp/gradient.c fsdp/param.c
+  fsdp/phases.c fsdp/prefetch.c fsdp/reduce.c fsdp/root.c fsdp/settings.c fsdp/summon.c fsdp/unit.c
+  optim/optim.c optim/step.c
+  state/dict.c state/get.c state/items.c state/match.c state/rekey.c state/set.c state/tensors.c
+  state/transfer.c state/values.c)

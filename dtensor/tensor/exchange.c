@@ -169,9 +169,10 @@ static tess_status add_messages(tess_redistribution *plan, const tess_exchange *
 
     tess_status status = TESS_OK;
     plan->exchange.axes = (1U << exchange->mesh->ndim) - 1;
-    const int64_t lane = tess_axes_index(exchange->mesh, exchange->lanes, me);
+    const int64_t slice = tess_axes_index(exchange->mesh, exchange->fixed_axes, me);
     for (int32_t peer = 0; peer < exchange->held->count; peer++) {
-        if (peer == me || tess_axes_index(exchange->mesh, exchange->lanes, peer) != lane) continue;
+        if (peer == me || tess_axes_index(exchange->mesh, exchange->fixed_axes, peer) != slice)
+            continue;
         TESS_TRY_GOTO(add_pair(way, me, peer));
         TESS_TRY_GOTO(add_pair(way, peer, me));
     }

@@ -211,14 +211,14 @@ static tess_status plan_reduction(planner *p, const tess_reduce_op *ops, int cou
         return tess_program_end_stage(p->plan);
     }
 
-    tess_axes lanes = p->kept;
+    tess_axes fixed_axes = p->kept;
     if (count > 1) {
         result = tess_program_reserve(p->plan, tess_shards_at(&p->held, p->me).numel);
         TESS_TRY(add_all_reduces(p, ops, count - 1, &data, result));
-        for (int i = 0; i < count - 1; i++) lanes |= p->plan->reductions[i].axes;
+        for (int i = 0; i < count - 1; i++) fixed_axes |= p->plan->reductions[i].axes;
     }
     TESS_TRY(add_reduce_scatter(p, &p->plan->reductions[count - 1], ops[count - 1], &data));
-    return tess_plan_exchange(p->plan, &(tess_exchange){p->mesh, p->me, lanes, &p->scattered,
+    return tess_plan_exchange(p->plan, &(tess_exchange){p->mesh, p->me, fixed_axes, &p->scattered,
                                                         &p->wanted, data, p->stages});
 }
 

@@ -1,4 +1,4 @@
-/* Building blocks of a redistribution's program, and running it. */
+/* The steps of a redistribution's program, and running it. */
 #include "dtensor/tensor/program.h"
 
 #include <stdlib.h>

@@ -63,7 +63,7 @@ struct tess_redistribution {
     tess_memory memory[TESS_BUFFER_COUNT];
     int64_t numel[TESS_BUFFER_COUNT];
     bool may_alias;   /* the source and the target may be one buffer */
-    bool zero_target; /* this rank's term of a new Partial sum is zero */
+    bool zero_target; /* this rank's share of a new Partial sum is zero */
 
     tess_copies loads, packs, unpacks;
     tess_round reductions[TESS_MAX_AXES], exchange;
@@ -119,7 +119,8 @@ tess_status tess_plan_create(tess_mesh *mesh, tess_status prepared, tess_endpoin
 typedef struct tess_exchange {
     const tess_shape *mesh;
     int32_t me;
-    tess_axes lanes; /* ranks exchange only with those at their own coordinates on these axes */
+    tess_axes
+        fixed_axes; /* ranks exchange only with those at their own coordinates on these axes */
     const tess_shards *held, *wanted;
     tess_place source; /* where this rank's held shard starts */
     int64_t stages;    /* each fills an equal stretch of every wanted shard */

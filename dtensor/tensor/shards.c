@@ -43,11 +43,11 @@ tess_status tess_box_check_inside(const tess_box *box, const tess_shape *shape, 
                      tess_shape_format(shape).text);
 }
 
-static bool is_shifted(const tess_box *inner, const tess_box *outer, int64_t offset) {
-    for (int d = 0; d < inner->ndim; d++) {
-        if (inner->size[d] > 1 && inner->stride[d] != outer->stride[d]) return false;
+static bool is_shifted(const tess_box *piece, const tess_box *whole, int64_t offset) {
+    for (int d = 0; d < piece->ndim; d++) {
+        if (piece->size[d] > 1 && piece->stride[d] != whole->stride[d]) return false;
     }
-    return inner->offset + offset == outer->offset;
+    return piece->offset + offset == whole->offset;
 }
 
 /* The shared elements; given `offset`, only those that lie that much further on in b's buffer. */
@@ -67,8 +67,8 @@ int64_t tess_shard_overlap(tess_shard a, tess_shard b) {
     return count_shared(a, b, NULL);
 }
 
-bool tess_shard_lies_at(tess_shard inner, tess_shard outer, int64_t offset) {
-    return count_shared(inner, outer, &offset) == inner.numel;
+bool tess_shard_lies_at(tess_shard piece, tess_shard whole, int64_t offset) {
+    return count_shared(piece, whole, &offset) == piece.numel;
 }
 
 tess_status tess_shards_open(tess_shards *shards) {

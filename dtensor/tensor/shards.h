@@ -35,8 +35,8 @@ typedef struct tess_shard {
 /* How many elements two shards share. */
 int64_t tess_shard_overlap(tess_shard a, tess_shard b);
 
-/* Whether `inner`'s buffer is the stretch of `outer`'s that starts at `offset`. */
-bool tess_shard_lies_at(tess_shard inner, tess_shard outer, int64_t offset);
+/* Whether `piece`'s buffer is the stretch of `whole`'s that starts at `offset`. */
+bool tess_shard_lies_at(tess_shard piece, tess_shard whole, int64_t offset);
 
 static inline bool tess_shard_equal(tess_shard a, tess_shard b) {
     return a.numel == b.numel && tess_shard_lies_at(a, b, 0);

@@ -79,7 +79,7 @@ typedef struct pass {
     const llama_kernels *kernels;
     tess_stream *stream;
     tess_tp *tp;
-    tess_unit *unit; /* the one whose bracket is open */
+    tess_unit *unit; /* the one whose phase is running */
     int64_t first_token, tokens, outer_tokens;
     llama_attention_shape attention;
     bool learning;
@@ -291,7 +291,7 @@ static tess_status embed_backward(const pass *p) {
                                       (tess_tp_result){&grad.local, grad.accumulate});
 }
 
-/* Runs up to the head's norm, and leaves the head's forward bracket open. */
+/* Runs up to the head's norm, and leaves the head's forward phase running. */
 static tess_status forward(pass *p) {
     const llama_activations *b = p->buffers;
     TRY(open_forward(p, 0));

@@ -13,7 +13,7 @@ typedef struct tess_dtensor tess_dtensor;
 typedef struct tess_dtensor_opts {
     size_t struct_size;
     tess_memory memory;    /* default: device. A wrapper takes its local tensor's instead. */
-    int32_t partial_grads; /* each replica computes only a term of the gradient, as for norm weights
+    int32_t partial_grads; /* each replica computes only a partial gradient, as for norm weights
                               under sequence parallelism and for replicated KV heads */
 } tess_dtensor_opts;
 #define TESS_DTENSOR_OPTS(...) TESS_SIZED(tess_dtensor_opts, __VA_ARGS__)

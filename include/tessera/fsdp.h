@@ -1,7 +1,8 @@
 /* Fully sharded data parallelism.
  *
  * A unit is a named group of parameters that are gathered and reduced together. Each rank keeps
- * f32 shards of them. Create a root, add its units, prepare it, then bracket each unit's work:
+ * f32 shards of them. Create a root, add its units, prepare it, then run each unit's work in a
+ * *phase*, which one call begins and another ends:
  *
  *     tess_unit_pre_forward   ... tess_param_value ...                      tess_unit_post_forward
  *     tess_unit_pre_backward  ... tess_param_value, tess_param_grad ...     tess_unit_post_backward
@@ -18,8 +19,8 @@
  *   zeros. One that no rank asks for is left alone by the optimizer: no decay and no step.
  * - Gradients are summed over the data-parallel ranks, divided by the unit's divisor, and add up
  *   over backward passes until tess_optim_step or tess_fsdp_zero_grad.
- * - Views, of values and gradients alike, expire when the bracket that they were taken in closes.
- *   Work enqueued on the context's stream until then is safe. Ask again in each bracket. */
+ * - Views, of values and gradients alike, expire when the phase that they were taken in ends.
+ *   Work enqueued on the context's stream until then is safe. Ask again in each phase. */
 #ifndef TESSERA_FSDP_H
 #define TESSERA_FSDP_H
 
@@ -78,7 +79,7 @@ typedef struct tess_fsdp_opts {
     int32_t reshard_after_forward;
     const char *replicate_axis;
     tess_extension *extension;
-    int32_t prefetch_depth; /* blocks gathered ahead of the running one; default 1 */
+    int32_t prefetch_depth; /* hook groups gathered ahead of the running one; default 1 */
     tess_backward_prefetch backward_prefetch;
     tess_fsdp *share;         /* a root whose streams and arena this one uses too */
     int32_t gradient_buffers; /* whole gradients being written or reduced at once; default 2 */
@@ -110,7 +111,7 @@ typedef struct tess_param_spec {
     tess_param_kind kind;
     int32_t shard_dim; /* in per-parameter storage; negative counts from the last */
     /* Instead of the three fields above: `name` is another name of the parameter that was declared
-     * earlier under this one. Bracketing this unit also gathers the unit that owns it. */
+     * earlier under this one. A phase of this unit also gathers the unit that owns it. */
     const char *tied_to;
 } tess_param_spec;
 #define TESS_PARAM_SPEC(...) TESS_SIZED(tess_param_spec, __VA_ARGS__)
@@ -132,8 +133,8 @@ typedef struct tess_unit_opts {
     tess_extension *extension;  /* default: the context's */
     tess_mesh *mesh;
     const char *shard_axis;
-    tess_unit *parent; /* the unit inside whose brackets this one runs */
-    tess_unit *block;  /* joins the block of that unit: bracketing any member brackets them all */
+    tess_unit *parent; /* the unit inside whose phases this one runs */
+    tess_unit *block;  /* joins that unit's *hook group*, whose members share their phases */
     int32_t sharded_in_backward; /* its backward reads no values, like an embedding's: no gather */
     int32_t reserved;
 } tess_unit_opts;
@@ -146,8 +147,8 @@ TESS_API tess_status tess_fsdp_add_unit(tess_fsdp *fsdp, const char *name,
                                         const tess_unit_opts *opts, tess_unit **out);
 
 /* Ends the adding of units, and allocates every buffer that steps need with the present settings.
- * A step that needs more (after a change of settings, or with more units open at once than were
- * declared) allocates it once and keeps it. Collective over the root's mesh. */
+ * A step that needs more (after a change of settings, or with more units in a phase at once than
+ * were declared) allocates it once and keeps it. Collective over the root's mesh. */
 TESS_API tess_status tess_fsdp_prepare(tess_fsdp *fsdp);
 
 /* The root's unit number `index`, in the order of adding; NULL past the last. */
@@ -168,22 +169,22 @@ TESS_API tess_param *tess_unit_param(const tess_unit *unit, int32_t index);
 TESS_API const char *tess_param_name(const tess_param *param);
 
 /* This rank's f32 master shard, or its copy of a buffer or an ignored parameter. To change it once
- * a bracket has run, call tess_fsdp_reshard first and write on the context's stream. */
+ * a phase has run, call tess_fsdp_reshard first and write on the context's stream. */
 TESS_API const tess_sharded_tensor *tess_param_shard(const tess_param *param);
 
 /* Gathers the unit, unless it was prefetched or kept, and prefetches the units that followed it in
- * the previous pass. Inside the unit's backward bracket, for recomputation, it gathers only what
+ * the previous pass. Inside the unit's backward phase, for recomputation, it gathers only what
  * sharded_in_backward left out. */
 TESS_API tess_status tess_unit_pre_forward(tess_unit *unit);
 
-/* Closes the bracket, and reshards as reshard_after_forward says. If the unit's backward bracket
+/* Ends the phase, and reshards as reshard_after_forward says. If the unit's backward phase
  * comes next, as for the last unit of a model, it gathers nothing again. */
 TESS_API tess_status tess_unit_post_forward(tess_unit *unit);
 
 /* Gathers and prefetches like tess_unit_pre_forward, and makes the gradient buffers available. */
 TESS_API tess_status tess_unit_pre_backward(tess_unit *unit);
 
-/* Closes the bracket, reshards and starts reducing the gradients. Those of a unit that owns a tied
+/* Ends the phase, reshards and starts reducing the gradients. Those of a unit that owns a tied
  * parameter are reduced once, after its last use. */
 TESS_API tess_status tess_unit_post_backward(tess_unit *unit);
 
@@ -191,11 +192,11 @@ TESS_API tess_status tess_unit_post_backward(tess_unit *unit);
  * stream wait for every reduction. Collective over the root's mesh. */
 TESS_API tess_status tess_fsdp_end_backward(tess_fsdp *fsdp);
 
-/* Opens a bracket that no backward follows, for evaluation or generation. It has a recorded order
+/* Begins a phase that no backward follows, for evaluation or generation. It has a recorded order
  * of its own, so it does not disturb training's. */
 TESS_API tess_status tess_unit_enter(tess_unit *unit);
 
-/* Closes that bracket like tess_unit_post_forward. */
+/* Ends that phase like tess_unit_post_forward. */
 TESS_API tess_status tess_unit_leave(tess_unit *unit);
 
 /* A whole parameter or gradient. */
@@ -206,11 +207,11 @@ typedef struct tess_view {
     int32_t reserved;
 } tess_view;
 
-/* The gathered parameter, read-only, while its unit is in a bracket or unsharded. Buffers and
+/* The gathered parameter, read-only, while its unit is in a phase or unsharded. Buffers and
  * ignored parameters are always available. */
 TESS_API tess_status tess_param_value(tess_param *param, tess_view *out);
 
-/* The gradient buffer, inside a backward bracket. Marks the parameter as used, so that the next
+/* The gradient buffer, inside a backward phase. Marks the parameter as used, so that the next
  * request says to add. */
 TESS_API tess_status tess_param_grad(tess_param *param, tess_view *out);
 
@@ -226,13 +227,13 @@ TESS_API tess_status tess_unit_cast_input(tess_unit *unit, const tess_tensor *in
 TESS_API tess_status tess_unit_cast_output(tess_unit *unit, const tess_tensor *output,
                                            void *storage, tess_tensor *out);
 
-/* Starts gathering the unit's block. Its values are available until it is resharded: by request, at
- * the end of a bracket, or by the optimizer's step. The context's stream waits for the data at the
- * next bracket or tess_param_value. `ready` (may be NULL) is recorded behind the gather, as a
- * handle to poll or wait on. */
+/* Starts gathering the unit's hook group. Its values are available until it is resharded: by
+ * request, at the end of a phase, or by the optimizer's step. The context's stream waits for the
+ * data at the next phase or tess_param_value. `ready` (may be NULL) is recorded behind the gather,
+ * as a handle to poll or wait on. */
 TESS_API tess_status tess_unit_unshard(tess_unit *unit, tess_event *ready);
 
-/* Gives up the gathered copies of the unit's block, outside its brackets. */
+/* Gives up the gathered copies of the unit's hook group, outside its phases. */
 TESS_API tess_status tess_unit_reshard(tess_unit *unit);
 
 /* Reshards every unit and puts the context's stream behind all communication, so that shards can be
@@ -242,7 +243,7 @@ TESS_API tess_status tess_fsdp_reshard(tess_fsdp *fsdp);
 /* Drops all gradients, reduced or not. It writes no memory. Collective over the root's mesh. */
 TESS_API tess_status tess_fsdp_zero_grad(tess_fsdp *fsdp);
 
-/* Abandons a step after an error: closes open brackets, reshards, and drops all gradients.
+/* Abandons a step after an error: ends running phases, reshards, and drops all gradients.
  * Collective over the root's mesh. */
 TESS_API tess_status tess_fsdp_reset(tess_fsdp *fsdp);
 
@@ -281,7 +282,7 @@ TESS_API tess_status tess_fsdp_set_last_backward(tess_fsdp *fsdp, bool last);
 
 typedef enum tess_pass { TESS_PASS_FORWARD = 0, TESS_PASS_BACKWARD = 1 } tess_pass;
 
-/* Makes the unit's bracket in `pass` prefetch these units' blocks, as far as the prefetch depth
+/* Makes the unit's phase in `pass` prefetch these units' hook groups, as far as the prefetch depth
  * allows, instead of following the recorded order. NULL `targets` restores that. */
 TESS_API tess_status tess_unit_set_prefetch(tess_unit *unit, tess_pass pass,
                                             tess_unit *const *targets, int32_t count);
@@ -305,7 +306,7 @@ typedef tess_status (*tess_collective_hook)(void *user, tess_unit *unit, tess_gr
                                             int32_t count);
 
 /* Makes `hook` (NULL: none) run the all-gathers, reduce-scatters and all-reduces over replicas of
- * later brackets. Summoning, state dicts and sums over tensor-parallel replicas do not use it. */
+ * later phases. Summoning, state dicts and sums over tensor-parallel replicas do not use it. */
 TESS_API tess_status tess_fsdp_set_collective_hook(tess_fsdp *fsdp, tess_unit *unit,
                                                    tess_collective_hook hook, void *user);
 
@@ -322,7 +323,7 @@ typedef struct tess_summon_opts {
 #define TESS_SUMMON_OPTS(...) TESS_SIZED(tess_summon_opts, __VA_ARGS__)
 
 /* Gathers the parameters that `unit` owns (NULL: all units) on the context's stream, into memory of
- * their own. The root runs no bracket or step until the summons ends. Collective over the mesh. */
+ * their own. The root runs no phase or step until the summons ends. Collective over the mesh. */
 TESS_API tess_status tess_fsdp_summon(tess_fsdp *fsdp, tess_unit *unit,
                                       const tess_summon_opts *opts, tess_summons **out);
 

@@ -2,7 +2,8 @@
 #ifndef TESS_SHARD_STATE_ITEMS_H
 #define TESS_SHARD_STATE_ITEMS_H
 
-#include "shard/model.h"
+#include "shard/fsdp/params.h"
+#include "shard/optim/entries.h"
 #include "shard/state/entries.h"
 
 /* A master shard, a buffer, or one optimizer state of a parameter. */

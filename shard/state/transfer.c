@@ -134,7 +134,7 @@ static tess_status unpack(const transfer *t, const tess_piece *piece, const tess
 }
 
 /* Visits what `sender` sends to `receiver`, advancing *offset, which counts elements. Receivers
- * take turns among the replicas of a box, which spreads the sending. */
+ * take turns among the replicas of a box, which shares out the sending. */
 static tess_status walk(const transfer *t, int32_t sender, int32_t receiver, pass what,
                         int64_t *offset) {
     const member *source = member_at(t, sender);

@@ -2,7 +2,7 @@
  *
  *     bench_overhead [--repeats N]
  *
- * A unit has four parameters of 16 elements. Forward opens and closes its bracket and asks for each
+ * A unit has four parameters of 16 elements. Forward begins and ends its phase and asks for each
  * value; backward asks for each gradient too. The table gives medians on one rank. */
 #include "dtensor/core/util.h"
 #include "tests/bench/timing.h"

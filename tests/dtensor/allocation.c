@@ -44,17 +44,17 @@ static tess_status shared(tess_status status) {
 
 static tess_status use_dtensors(tess_mesh *mesh) {
     const tess_part parts[] = {{"q", 3}, {"k", 2, 0, 1, true}};
-    const tess_layout terms = {TESS_SHAPE(5, 3), {TESS_PARTIAL(TESS_SUM), TESS_SHARD(1)}};
-    const tess_layout fused = {terms.shape, {TESS_SHARD(1), TESS_SHARD_PARTS}, parts, 2};
+    const tess_layout partial = {TESS_SHAPE(5, 3), {TESS_PARTIAL(TESS_SUM), TESS_SHARD(1)}};
+    const tess_layout fused = {partial.shape, {TESS_SHARD(1), TESS_SHARD_PARTS}, parts, 2};
     float data[15] = {0};
-    const tess_tensor whole = {data, TESS_F32, TESS_MEMORY_HOST, terms.shape};
+    const tess_tensor whole = {data, TESS_F32, TESS_MEMORY_HOST, partial.shape};
 
     tess_status status = TESS_OK;
     tess_dtensor *from = NULL, *to = NULL;
     tess_group *group = NULL;
     DLManagedTensor *managed = NULL;
     char *text = NULL;
-    TESS_TRY_GOTO(tess_dtensor_create(mesh, &terms, TESS_F32, NULL, &from));
+    TESS_TRY_GOTO(tess_dtensor_create(mesh, &partial, TESS_F32, NULL, &from));
     TESS_TRY_GOTO(tess_dtensor_distribute(from, 1, &whole));
     TESS_TRY_GOTO(tess_dtensor_redistribute(from, NULL, &fused, &to));
     TESS_TRY_GOTO(tess_dtensor_full_tensor(to, TESS_EVERY_RANK, &whole));

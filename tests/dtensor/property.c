@@ -187,9 +187,10 @@ static bool moves_bits(trial *t, tess_dtensor *from, tess_dtensor *to) {
     return good & EXPECT(!gets || holds_patterns(t, &whole, NULL));
 }
 
-/* Which term of the pending reductions the rank at `position` holds. The first axis runs fastest.
+/* Which partial value of the pending reductions the rank at `position` holds. The first axis runs
+ * fastest.
  */
-static int64_t term_number(const tess_dtensor *dtensor, int64_t position) {
+static int64_t partial_number(const tess_dtensor *dtensor, int64_t position) {
     const tess_shape *grid = tess_mesh_shape(tess_dtensor_mesh(dtensor));
     int64_t number = 0;
     for (int64_t axis = grid->ndim - 1; axis >= 0; axis--) {
@@ -201,28 +202,28 @@ static int64_t term_number(const tess_dtensor *dtensor, int64_t position) {
     return number;
 }
 
-/* Reduces one element's terms along each Partial axis in turn. */
-static double fold(const tess_dtensor *dtensor, double *terms) {
+/* Reduces one element's partial values along each Partial axis in turn. */
+static double fold(const tess_dtensor *dtensor, double *partials) {
     const tess_shape *grid = tess_mesh_shape(tess_dtensor_mesh(dtensor));
     for (int axis = 0; axis < grid->ndim; axis++) {
         const tess_placement *placement = &tess_dtensor_layout(dtensor)->placements[axis];
         const int64_t ways = placement->kind == TESS_PLACE_PARTIAL ? grid->dims[axis] : 1;
         for (int64_t i = 0; i < test_size() / ways; i++) {
-            double value = terms[i * ways];
+            double value = partials[i * ways];
             for (int64_t k = 1; k < ways; k++) {
-                const double next = terms[i * ways + k];
+                const double next = partials[i * ways + k];
                 if (placement->op == TESS_MAX) value = fmax(value, next);
                 if (placement->op == TESS_MIN) value = fmin(value, next);
                 if (placement->op == TESS_SUM || placement->op == TESS_AVG) value += next;
             }
-            terms[i] = placement->op == TESS_AVG ? value / (double)ways : value;
+            partials[i] = placement->op == TESS_AVG ? value / (double)ways : value;
         }
     }
-    return terms[0];
+    return partials[0];
 }
 
 /* Multiples of the rank count, small enough that every sum and average is exact in the dtype. */
-static double term_value(const trial *t, int64_t index, int64_t number) {
+static double partial_value(const trial *t, int64_t index, int64_t number) {
     const uint64_t bits = hash_of(hash_of(t->seed, (uint64_t)index), (uint64_t)number);
     if (t->dtype == TESS_BOOL) return (double)(bits % 2);
     const int64_t range = tess_dtype_bytes(t->dtype) >= 4 ? 1000 : 4;
@@ -231,7 +232,7 @@ static double term_value(const trial *t, int64_t index, int64_t number) {
 }
 
 /* Every mesh position's copy of the global tensor, with infinity for what it does not hold. */
-static double *collect_terms(const tess_dtensor *dtensor, int64_t numel) {
+static double *collect_partials(const tess_dtensor *dtensor, int64_t numel) {
     const size_t bytes = (size_t)numel * sizeof(double);
     double *mine = test_host(bytes), *all = test_host(bytes * (size_t)test_size());
     const double *local = read_values(tess_dtensor_local(dtensor));
@@ -245,26 +246,26 @@ static double *collect_terms(const tess_dtensor *dtensor, int64_t numel) {
 
 static bool keeps_value(trial *t, tess_dtensor *from, tess_dtensor *to) {
     const int64_t mine =
-        term_number(from, tess_group_rank(tess_mesh_group(tess_dtensor_mesh(from))));
+        partial_number(from, tess_group_rank(tess_mesh_group(tess_dtensor_mesh(from))));
     const int64_t *indices = global_indices(from), numel = tess_shape_numel(&t->shape);
     double *local = test_host((size_t)local_numel(from) * sizeof *local);
-    for (int64_t i = 0; i < local_numel(from); i++) local[i] = term_value(t, indices[i], mine);
+    for (int64_t i = 0; i < local_numel(from); i++) local[i] = partial_value(t, indices[i], mine);
     write_values(tess_dtensor_local(from), local);
     move(from, to);
     expect_values(tess_dtensor_local(from), (values){local, local_numel(from)});
 
-    const double *all = collect_terms(to, numel);
+    const double *all = collect_partials(to, numel);
     for (int64_t index = 0; index < numel; index++) {
         double before[MAX_RANKS] = {0}, after[MAX_RANKS] = {0};
         bool seen[MAX_RANKS] = {false}, replicas_agree = true;
         for (int64_t rank = 0; rank < test_size(); rank++) {
-            before[rank] = term_value(t, index, rank);
-            const double term = all[rank * numel + index];
-            const int64_t number = term_number(to, rank);
-            if (isinf(term)) continue;
-            replicas_agree &= !seen[number] || after[number] == term;
+            before[rank] = partial_value(t, index, rank);
+            const double partial = all[rank * numel + index];
+            const int64_t number = partial_number(to, rank);
+            if (isinf(partial)) continue;
+            replicas_agree &= !seen[number] || after[number] == partial;
             seen[number] = true;
-            after[number] = term;
+            after[number] = partial;
         }
         if (!EXPECT(replicas_agree) || !EXPECT_NEAR(fold(to, after), fold(from, before), 0)) {
             return false;

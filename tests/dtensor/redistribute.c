@@ -172,13 +172,13 @@ static void plans_run_again_on_any_stream_without_allocating_or_waiting(void **s
 
 static void partial_axes_reduce_in_mesh_order_and_in_place(void **state) {
     tess_mesh *mesh = test_mesh(2, 2);
-    const tess_layout terms = {TESS_SHAPE(1), {TESS_PARTIAL(TESS_SUM), TESS_PARTIAL(TESS_MAX)}};
+    const tess_layout partial = {TESS_SHAPE(1), {TESS_PARTIAL(TESS_SUM), TESS_PARTIAL(TESS_MAX)}};
     const tess_tensor local =
-        device_tensor(terms.shape, TESS_I64, &(double[]){1, 5, 7, 2}[test_rank()]);
+        device_tensor(partial.shape, TESS_I64, &(double[]){1, 5, 7, 2}[test_rank()]);
     tess_dtensor *from = NULL, *to = NULL;
     tess_redistribution *plan = NULL;
-    ALL_OK(tess_dtensor_from_local(mesh, &terms, &local, NULL, &from));
-    ALL_OK(tess_dtensor_from_local(mesh, &(tess_layout){terms.shape}, &local, NULL, &to));
+    ALL_OK(tess_dtensor_from_local(mesh, &partial, &local, NULL, &from));
+    ALL_OK(tess_dtensor_from_local(mesh, &(tess_layout){partial.shape}, &local, NULL, &to));
     ALL_OK(tess_redistribution_create(from, to, &plan));
     EXPECT_OK(tess_redistribution_run(plan, test_stream(), from, to));
     expect_values(&local, VALUES(8)); /* max(1 + 7, 5 + 2), not max(1, 5) + max(7, 2) */

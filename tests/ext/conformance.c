@@ -277,8 +277,8 @@ static atomic_bool hoarding;
 static void *hoard(void *unused) {
     const struct timespec pause = {.tv_nsec = 20000};
     for (int i = 0; i < 4096 && hoarding; i++) {
-        void *block = malloc(1 << 15);
-        if (block) forget_note(NULL, block);
+        void *memory = malloc(1 << 15);
+        if (memory) forget_note(NULL, memory);
         nanosleep(&pause, NULL);
     }
     return NULL;

@@ -12,7 +12,7 @@
 typedef struct recorder {
     char log[256];
     char failing; /* the hook that fails on the last rank */
-    const tess_ext_hooks *inner;
+    const tess_ext_hooks *wrapped;
     tess_mesh *mesh;
     tess_fsdp *fsdp;
     tess_unit *unit;
@@ -27,16 +27,16 @@ static tess_status record(recorder *r, char hook, const char *name) {
     return tess_error_set(TESS_ERR_IO, "told to fail");
 }
 
-/* Some hooks are collective, so the inner one runs even where the outer one then fails. */
+/* Some hooks are collective, so the wrapped one runs even where its wrapper then fails. */
 #define DEFER(hook, letter, ...)                                                                   \
-    const tess_status status = ((recorder *)self)->inner->hook(NULL, call, __VA_ARGS__);           \
+    const tess_status status = ((recorder *)self)->wrapped->hook(NULL, call, __VA_ARGS__);         \
     return status == TESS_OK ? record(self, letter, call->name) : status
 
 static tess_status pre_flatten(void *self, const tess_ext_call *call, void *param,
                                tess_tensor *local, void **note) {
     const tess_status status = record(self, 'F', call->name);
     if (status != TESS_OK) return status;
-    return ((recorder *)self)->inner->pre_flatten_transform(NULL, call, param, local, note);
+    return ((recorder *)self)->wrapped->pre_flatten_transform(NULL, call, param, local, note);
 }
 
 static tess_status post_unflatten(void *self, const tess_ext_call *call, tess_view_kind kind,
@@ -67,7 +67,7 @@ static tess_status all_gather(void *self, const tess_ext_call *call, tess_dtenso
 
 static void free_note(void *self, void *note) {
     record(self, 'N', "");
-    ((recorder *)self)->inner->free_note(NULL, note);
+    ((recorder *)self)->wrapped->free_note(NULL, note);
 }
 
 static void destroy(void *self) {
@@ -90,7 +90,8 @@ static void start(recorder *r, tess_storage storage) {
                        .all_gather_dtensor = all_gather, .free_note = free_note,
                        .destroy = destroy);
     tess_extension *extension = NULL;
-    *r = (recorder){.inner = tess_extension_hooks(tess_extension_dtensor()), .mesh = square_mesh()};
+    *r = (recorder){.wrapped = tess_extension_hooks(tess_extension_dtensor()),
+                    .mesh = square_mesh()};
     ALL_OK(tess_extension_create(&hooks, &extension));
     tess_context_set_extension(test_context(), extension);
     tess_extension_release(&extension);

@@ -21,9 +21,9 @@ static void calls_out_of_order_name_the_unit_and_its_state(void **state) {
     tess_optim *optim = make_adamw(fsdp, 0.5, 0, 0);
 
     EXPECT_ERROR(tess_optim_result(optim, NULL, NULL), wrong, "no step");
-    EXPECT_ERROR(tess_unit_post_forward(unit), wrong, "unit 'mlp' is outside any bracket");
+    EXPECT_ERROR(tess_unit_post_forward(unit), wrong, "unit 'mlp' is idle");
     EXPECT_ERROR(tess_unit_pre_backward(unit), wrong, "no forward since the last step");
-    EXPECT_ERROR(tess_param_value(w, &view), wrong, "unit 'mlp' is outside any bracket");
+    EXPECT_ERROR(tess_param_value(w, &view), wrong, "unit 'mlp' is idle");
     EXPECT_ERROR(tess_param_grad_shard(w, &grad), wrong, "no gradients");
     EXPECT_OK(tess_unit_pre_forward(unit));
     EXPECT_ERROR(tess_unit_pre_forward(unit), wrong, "unit 'mlp' is in forward");
@@ -32,7 +32,7 @@ static void calls_out_of_order_name_the_unit_and_its_state(void **state) {
     EXPECT_ERROR(tess_param_grad(w, &view), wrong, "unit 'mlp' is in forward");
     EXPECT_ERROR(tess_optim_step(optim), wrong, "unit 'mlp' is in forward");
     EXPECT_OK(tess_unit_post_forward(unit));
-    EXPECT_ERROR(tess_param_value(w, &view), wrong, "unit 'mlp' is outside any bracket");
+    EXPECT_ERROR(tess_param_value(w, &view), wrong, "unit 'mlp' is idle");
 
     EXPECT_OK(tess_fsdp_set_grad_sync(fsdp, unit, TESS_SYNC_NONE));
     EXPECT_OK(tess_unit_pre_backward(unit));
@@ -42,7 +42,7 @@ static void calls_out_of_order_name_the_unit_and_its_state(void **state) {
     EXPECT_ERROR(tess_unit_post_backward(unit), wrong, "unit 'mlp' is in recomputation");
     EXPECT_OK(tess_unit_post_forward(unit));
     EXPECT_OK(tess_unit_post_backward(unit));
-    EXPECT_ERROR(tess_unit_post_backward(unit), wrong, "unit 'mlp' is outside any bracket");
+    EXPECT_ERROR(tess_unit_post_backward(unit), wrong, "unit 'mlp' is idle");
     EXPECT_ERROR(tess_optim_step(optim), wrong, "tess_fsdp_end_backward");
     EXPECT_OK(tess_fsdp_end_backward(fsdp));
     EXPECT_ERROR(tess_optim_step(optim), wrong, "held back");
@@ -365,7 +365,7 @@ static void recomputing_gathers_what_backward_left_sharded(void **state) {
     EXPECT_ERROR(tess_param_value(table, &view), TESS_ERR_STATE, "in backward");
     ALL_OK(tess_unit_pre_forward(unit));
     ALL_OK(tess_fsdp_reset(fsdp));
-    EXPECT_ERROR(tess_param_value(table, &view), TESS_ERR_STATE, "outside any bracket");
+    EXPECT_ERROR(tess_param_value(table, &view), TESS_ERR_STATE, "idle");
     tess_fsdp_release(&fsdp);
 }
 

@@ -31,7 +31,7 @@ static tess_status live(void *user) {
         fsdp, NULL, &(tess_summon_opts)TESS_SUMMON_OPTS(.offload_to_cpu = true), &summons));
     TESS_TRY_GOTO(tess_summons_end(&summons));
 
-    /* These settings were not planned for, so the brackets allocate. */
+    /* These settings were not planned for, so the phases allocate. */
     tess_unit *second = tess_fsdp_unit(fsdp, 1);
     TESS_TRY_GOTO(tess_fsdp_set_reshard_after_backward(fsdp, NULL, false));
     TESS_TRY_GOTO(tess_fsdp_set_grad_sync(fsdp, NULL, TESS_SYNC_NONE));

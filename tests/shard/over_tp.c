@@ -139,7 +139,7 @@ static void replicated_kv_heads_sum_their_gradients_and_count_once(void **state)
 static void a_fused_weight_sums_only_its_replicated_part(void **state) {
     NEED_RANKS_THAT(ranks % 2 == 0);
     const tess_part parts[] = {{"q", 3, 1, 1, false}, {"k", 2, 1, 1, true}};
-    const double term = 1 + test_rank() % 2;
+    const double mine = 1 + test_rank() % 2;
     FOR_EACH_STORAGE(storage) {
         for (int32_t dim = 0; dim < 2; dim++) {
             tess_layout layout = {
@@ -148,7 +148,7 @@ static void a_fused_weight_sums_only_its_replicated_part(void **state) {
             tess_fsdp *fsdp =
                 dtensor_root(test_mesh(test_size() / 2, 2), storage, &layout, NULL, true);
             tess_optim *optim = make_adamw(fsdp, 0, 0, 0);
-            RUN_PASS(fsdp, VALUES(term, term, term, term, term, term, term, term));
+            RUN_PASS(fsdp, VALUES(mine, mine, mine, mine, mine, mine, mine, mine));
             expect_grad(param_named(fsdp, "w"), dim == 0 ? VALUES(1, 1, 1, 1, 2, 2, 3, 3, 3, 3)
                                                          : VALUES(1, 1, 2, 3, 3, 1, 1, 2, 3, 3));
             EXPECT_NEAR(step_norm(optim), sqrt(48), 1e-6);

@@ -39,13 +39,13 @@ static void backward_token(reference *model, int expert, const double *x, const 
                            double weight) {
     const int branches = model->experts > 0 ? 2 : 1, starts[] = {0, expert * HIDDEN * WIDTH};
     double h[LAYERS + 1][WIDTH] = {{0}}, dh[LAYERS + 1][WIDTH] = {{0}};
-    double inner[LAYERS][2][HIDDEN] = {{{0}}}, dy[INPUTS];
+    double middle[LAYERS][2][HIDDEN] = {{{0}}}, dy[INPUTS];
     apply(model->rounded[TABLE], WIDTH, INPUTS, x, h[0]);
     for (int l = 0; l < LAYERS; l++) {
         memcpy(h[l + 1], h[l], sizeof h[l]);
         for (int b = 0, a = l * PER_LAYER; b < branches; b++, a += EXPERT_A) {
-            apply(model->rounded[a] + starts[b], HIDDEN, WIDTH, h[l], inner[l][b]);
-            apply(model->rounded[a + 1] + starts[b], WIDTH, HIDDEN, inner[l][b], h[l + 1]);
+            apply(model->rounded[a] + starts[b], HIDDEN, WIDTH, h[l], middle[l][b]);
+            apply(model->rounded[a + 1] + starts[b], WIDTH, HIDDEN, middle[l][b], h[l + 1]);
         }
     }
     for (int i = 0; i < INPUTS; i++) dy[i] = -target[i];
@@ -56,12 +56,12 @@ static void backward_token(reference *model, int expert, const double *x, const 
     for (int l = LAYERS - 1; l >= 0; l--) {
         memcpy(dh[l], dh[l + 1], sizeof dh[l]);
         for (int b = 0, a = l * PER_LAYER; b < branches; b++, a += EXPERT_A) {
-            double dinner[HIDDEN] = {0};
-            add_outer(model->grads[a + 1] + starts[b], WIDTH, HIDDEN, dh[l + 1], inner[l][b],
+            double dmiddle[HIDDEN] = {0};
+            add_outer(model->grads[a + 1] + starts[b], WIDTH, HIDDEN, dh[l + 1], middle[l][b],
                       weight);
-            apply_transposed(model->rounded[a + 1] + starts[b], WIDTH, HIDDEN, dh[l + 1], dinner);
-            add_outer(model->grads[a] + starts[b], HIDDEN, WIDTH, dinner, h[l], weight);
-            apply_transposed(model->rounded[a] + starts[b], HIDDEN, WIDTH, dinner, dh[l]);
+            apply_transposed(model->rounded[a + 1] + starts[b], WIDTH, HIDDEN, dh[l + 1], dmiddle);
+            add_outer(model->grads[a] + starts[b], HIDDEN, WIDTH, dmiddle, h[l], weight);
+            apply_transposed(model->rounded[a] + starts[b], HIDDEN, WIDTH, dmiddle, dh[l]);
         }
     }
     add_outer(model->grads[TABLE], WIDTH, INPUTS, dh[0], x, weight);

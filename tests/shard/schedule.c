@@ -120,7 +120,7 @@ static void explicit_lists_replace_the_recorded_order_within_the_depth(void **st
     EXPECT(trace_count(t, "prefetch layer3") == 1);
 }
 
-static void recomputing_a_block_gathers_nothing_twice(void **state) {
+static void recomputing_a_hook_group_gathers_nothing_twice(void **state) {
     for (int recompute = 1; recompute <= 2; recompute++) {
         const trace *t = steady_step(
             CONFIG([STRATEGY] = TESS_FULL_SHARD, [EXPERTS] = 1, [RECOMPUTE] = recompute));
@@ -130,7 +130,7 @@ static void recomputing_a_block_gathers_nothing_twice(void **state) {
     }
 }
 
-static void members_of_a_block_never_wait_for_each_others_buffers(void **state) {
+static void members_of_a_hook_group_never_wait_for_each_others_buffers(void **state) {
     const trace *t = steady_step(CONFIG([STRATEGY] = TESS_FULL_SHARD, [EXPERTS] = 1));
     static const char *const members[] = {"layer", "experts"};
     for (int l = 0; l < LAYERS; l++) {
@@ -140,8 +140,8 @@ static void members_of_a_block_never_wait_for_each_others_buffers(void **state) 
             EXPECT(trace_find(t, 0, "reduce-scatter layer%d", l)->buffer !=
                    trace_find(t, 0, "reduce-scatter experts%d", other)->buffer);
         }
-        /* A block computes beside the reductions of the one before it, and reuses the buffers of
-         * the one before that. */
+        /* A hook group computes beside the reductions of the one before it, and reuses the buffers
+         * of the one before that. */
         const trace_op *backward = trace_find(t, 0, "backward layer%d", l);
         for (int m = 0; m < 2; m++) {
             EXPECT(trace_follows(backward, trace_find(t, 1, "all-gather %s%d", members[m], l)));
@@ -273,8 +273,8 @@ int main(void) {
         RANK_TEST(prefetch_runs_exactly_the_set_depth_ahead),
         RANK_TEST(backward_prefetches_before_or_after_computing_or_not_at_all),
         RANK_TEST(explicit_lists_replace_the_recorded_order_within_the_depth),
-        RANK_TEST(recomputing_a_block_gathers_nothing_twice),
-        RANK_TEST(members_of_a_block_never_wait_for_each_others_buffers),
+        RANK_TEST(recomputing_a_hook_group_gathers_nothing_twice),
+        RANK_TEST(members_of_a_hook_group_never_wait_for_each_others_buffers),
         RANK_TEST(a_prefetch_follows_the_earlier_gathers_of_every_slot),
         RANK_TEST(only_the_last_backward_waits_for_every_slot),
         RANK_TEST(a_units_next_reduction_follows_its_last_without_the_join),

@@ -9,7 +9,7 @@ typedef float activation[TOKENS * HIDDEN];
 
 typedef struct toy_memory {
     float inputs[TOY_PASSES][TOKENS * INPUTS], targets[TOY_PASSES][TOKENS * INPUTS];
-    activation x, dy, dinner, h[LAYERS + 1], dh[LAYERS + 1], inner[LAYERS][2];
+    activation x, dy, dmiddle, h[LAYERS + 1], dh[LAYERS + 1], middle[LAYERS][2];
     float wide[HIDDEN * WIDTH];
 } toy_memory;
 
@@ -234,8 +234,8 @@ static void forward_layer(const toy *model, int l) {
     toy_memory *m = model->memory;
     EXPECT_OK(tess_op_copy(model->stream, m->h[l + 1], m->h[l], sizeof m->h[l]));
     for (int b = 0, a = l * PER_LAYER; b <= chosen(model, EXPERTS); b++, a += EXPERT_A) {
-        project(model, m->inner[l][b], m->h[l], a, true, HIDDEN, WIDTH, false);
-        project(model, m->h[l + 1], m->inner[l][b], a + 1, true, WIDTH, HIDDEN, true);
+        project(model, m->middle[l][b], m->h[l], a, true, HIDDEN, WIDTH, false);
+        project(model, m->h[l + 1], m->middle[l][b], a + 1, true, WIDTH, HIDDEN, true);
     }
 }
 
@@ -243,22 +243,22 @@ static void backward_layer(const toy *model, int l) {
     toy_memory *m = model->memory;
     EXPECT_OK(tess_op_copy(model->stream, m->dh[l], m->dh[l + 1], sizeof m->dh[l]));
     for (int b = 0, a = l * PER_LAYER; b <= chosen(model, EXPERTS); b++, a += EXPERT_A) {
-        add_gradient(model, a + 1, m->dh[l + 1], m->inner[l][b]);
-        project(model, m->dinner, m->dh[l + 1], a + 1, false, HIDDEN, WIDTH, false);
-        add_gradient(model, a, m->dinner, m->h[l]);
-        project(model, m->dh[l], m->dinner, a, false, WIDTH, HIDDEN, true);
+        add_gradient(model, a + 1, m->dh[l + 1], m->middle[l][b]);
+        project(model, m->dmiddle, m->dh[l + 1], a + 1, false, HIDDEN, WIDTH, false);
+        add_gradient(model, a, m->dmiddle, m->h[l]);
+        project(model, m->dh[l], m->dmiddle, a, false, WIDTH, HIDDEN, true);
     }
 }
 
-typedef tess_status (*bracket_call)(tess_unit *unit);
+typedef tess_status (*phase_call)(tess_unit *unit);
 
-static void bracket_layer(const toy *model, int l, bracket_call open, bracket_call close) {
+static void run_layer(const toy *model, int l, phase_call open, phase_call close) {
     EXPECT_OK(open(model->layers[l]));
     forward_layer(model, l);
     EXPECT_OK(close(model->layers[l]));
 }
 
-static void forward(const toy *model, bracket_call open, bracket_call close) {
+static void forward(const toy *model, phase_call open, phase_call close) {
     toy_memory *m = model->memory;
     const int pass = model->passes % TOY_PASSES;
     EXPECT_OK(tess_op_cast(model->stream, m->x, TESS_F32, m->inputs[pass], TESS_F32,
@@ -270,7 +270,7 @@ static void forward(const toy *model, bracket_call open, bracket_call close) {
     EXPECT_OK(open(model->embed));
     project(model, m->h[0], m->x, TABLE, true, WIDTH, INPUTS, false);
     if (!chosen(model, NESTED)) EXPECT_OK(close(model->embed));
-    for (int l = 0; l < LAYERS; l++) bracket_layer(model, l, open, close);
+    for (int l = 0; l < LAYERS; l++) run_layer(model, l, open, close);
     EXPECT_OK(open(model->head));
     project(model, m->dy, m->h[LAYERS], TABLE, false, INPUTS, WIDTH, false);
     EXPECT_OK(close(model->head));
@@ -292,9 +292,9 @@ void toy_backward(toy *model) {
     project(model, m->dh[LAYERS], m->dy, TABLE, true, WIDTH, INPUTS, false);
     EXPECT_OK(tess_unit_post_backward(model->head));
     for (int l = LAYERS - 1; l >= 0; l--) {
-        if (recompute == 2) bracket_layer(model, l, tess_unit_pre_forward, tess_unit_post_forward);
+        if (recompute == 2) run_layer(model, l, tess_unit_pre_forward, tess_unit_post_forward);
         EXPECT_OK(tess_unit_pre_backward(model->layers[l]));
-        if (recompute == 1) bracket_layer(model, l, tess_unit_pre_forward, tess_unit_post_forward);
+        if (recompute == 1) run_layer(model, l, tess_unit_pre_forward, tess_unit_post_forward);
         backward_layer(model, l);
         EXPECT_OK(tess_unit_post_backward(model->layers[l]));
     }

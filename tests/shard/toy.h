@@ -1,5 +1,5 @@
 /* The model of reference.h under FSDP, with every policy to choose from. Its units are "embed",
- * "layer0" to "layer3", perhaps "experts0" to "experts3" in their blocks, and "head". */
+ * "layer0" to "layer3", perhaps "experts0" to "experts3" in their hook groups, and "head". */
 #ifndef TESS_TESTS_SHARD_TOY_H
 #define TESS_TESTS_SHARD_TOY_H
 
@@ -20,7 +20,7 @@ typedef enum toy_factor {
     BACKWARD_PREFETCH, /* a tess_backward_prefetch */
     EXPLICIT_PREFETCH, /* no, by lists, or by tess_unit_unshard */
     NESTED,            /* the others run inside "embed" */
-    RECOMPUTE,         /* no, inside the backward bracket, or just before it */
+    RECOMPUTE,         /* no, inside the backward phase, or just before it */
     HOOK,              /* that doubles the gradients: none, on the library's stream, on its own */
     EXPERTS,
     FORCED_SUM,

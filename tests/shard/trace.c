@@ -14,15 +14,15 @@ static int32_t number_of(const void **known, int32_t capacity, const void *item)
     return i;
 }
 
-static void add_op(trace *recorded, const tess_issue *issue, int32_t lane) {
+static void add_op(trace *recorded, const tess_issue *issue, int32_t clock_index) {
     if (!EXPECT(recorded->count < TRACE_OPS)) return;
     trace_op *op = &recorded->ops[recorded->count++];
     const char *what = issue->range.phase;
-    recorded->stream_clocks[lane].ticks[lane]++;
+    recorded->stream_clocks[clock_index].ticks[clock_index]++;
     *op = (trace_op){.stream = issue->stream,
                      .group = issue->group,
-                     .lane = lane,
-                     .clock = recorded->stream_clocks[lane]};
+                     .clock_index = clock_index,
+                     .clock = recorded->stream_clocks[clock_index]};
     if (issue->count > 0) {
         what = tess_collective_name(issue->batch->kind);
         op->buffer =
@@ -36,12 +36,12 @@ static void observe(void *user, const tess_issue *issue) {
     trace *recorded = user;
     recorded->host_waits += issue->kind == TESS_ISSUE_HOST_WAIT;
     if (issue->kind == TESS_ISSUE_HOST_WAIT || issue->kind == TESS_ISSUE_RANGE_BEGIN) return;
-    const int32_t lane = number_of(recorded->streams, TRACE_STREAMS, issue->stream);
+    const int32_t clock_index = number_of(recorded->streams, TRACE_STREAMS, issue->stream);
     if (!issue->event) {
-        add_op(recorded, issue, lane);
+        add_op(recorded, issue, clock_index);
         return;
     }
-    trace_clock *stream = &recorded->stream_clocks[lane];
+    trace_clock *stream = &recorded->stream_clocks[clock_index];
     trace_clock *event =
         &recorded->event_clocks[number_of(recorded->events, TRACE_EVENTS, issue->event)];
     if (issue->kind == TESS_ISSUE_RECORD) *event = *stream;
@@ -97,5 +97,5 @@ const trace_op *trace_find(const trace *recorded, int32_t occurrence, const char
 }
 
 bool trace_follows(const trace_op *op, const trace_op *earlier) {
-    return op->clock.ticks[earlier->lane] >= earlier->clock.ticks[earlier->lane];
+    return op->clock.ticks[earlier->clock_index] >= earlier->clock.ticks[earlier->clock_index];
 }

@@ -16,8 +16,8 @@ typedef struct trace_op {
     char label[48]; /* "<phase> <unit>", and for a batch "<collective> <unit>" */
     const tess_stream *stream;
     tess_group *group;
-    const void *buffer; /* where a batch's first operation reads or writes the whole tensor */
-    int32_t lane;       /* the stream's number in the clocks */
+    const void *buffer;  /* where a batch's first operation reads or writes the whole tensor */
+    int32_t clock_index; /* the stream's number in the clocks */
     trace_clock clock;
 } trace_op;
 

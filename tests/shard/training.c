@@ -101,7 +101,7 @@ static void every_strategy_accumulates_in_both_storages(void **state) {
                                                 [FLAT] = (strategy + accumulation) % 2}});
 }
 
-static void a_block_with_two_experts_trains_to_the_reference(void **state) {
+static void a_hook_group_with_two_experts_trains_to_the_reference(void **state) {
     NEED_RANKS_THAT(ranks % 2 == 0);
     for (int flat = 0; flat < 2; flat++)
         train(test_context(),
@@ -172,7 +172,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         RANK_TEST(every_pair_of_policies_trains_to_the_reference),
         RANK_TEST(every_strategy_accumulates_in_both_storages),
-        RANK_TEST(a_block_with_two_experts_trains_to_the_reference),
+        RANK_TEST(a_hook_group_with_two_experts_trains_to_the_reference),
         RANK_TEST(delayed_streams_give_the_bits_of_inline_ones),
         RANK_TEST(roots_share_streams_and_arena),
     };

@@ -48,7 +48,7 @@ tess_state_dict *model_get(const model *m, tess_state_dict_opts opts);
 /* Sets both from `dict`, strictly. Collective. */
 void model_set(const model *m, const tess_state_dict *dict);
 
-/* Several ways to spread the model over this job's ranks; false past the last. */
+/* Several ways to lay the model out over this job's ranks; false past the last. */
 bool model_variant(int index, model_opts *out);
 
 /* Writes pattern number `salt` to every tensor of the dict, or checks that they hold it. */

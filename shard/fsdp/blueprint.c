@@ -1,4 +1,4 @@
-#include "shard/blueprint.h"
+#include "shard/fsdp/blueprint.h"
 
 #include <stdlib.h>
 
@@ -111,7 +111,7 @@ void tess_blueprint_clear(tess_blueprint *plan) {
 
 tess_status tess_blueprint_add(tess_blueprint *plan, const tess_param_outline *outline) {
     const tess_shape *shape = &outline->shape;
-    tess_cut cut = {.outline = *outline, .outer = 1, .rows = 1, .inner = 1, .segment = -1};
+    tess_cut cut = {.outline = *outline, .before = 1, .rows = 1, .after = 1, .segment = -1};
     TESS_TRY(check_choice("kind", outline->kind, TESS_PARAM_IGNORED));
     TESS_TRY(tess_shape_check(shape, "its shape", &cut.numel));
     /* Until the segments are laid out, this is the running total. */
@@ -127,7 +127,7 @@ tess_status tess_blueprint_add(tess_blueprint *plan, const tess_param_outline *o
     cut.outline.shard_dim = (int32_t)dim;
     if (cut.numel == 0) cut.rows = 0;
     for (int64_t d = 0; d < shape->ndim && cut.numel > 0; d++)
-        *(d < dim ? &cut.outer : d == dim ? &cut.rows : &cut.inner) *= shape->dims[d];
+        *(d < dim ? &cut.before : d == dim ? &cut.rows : &cut.after) *= shape->dims[d];
 
     if (outline->kind == TESS_PARAM_TRAINABLE) cut.flag = plan->trainable_count++;
     plan->cuts[plan->cut_count++] = cut;
@@ -164,11 +164,11 @@ static void lay_out_flat(tess_blueprint *plan, tess_param_kind kind) {
 static void lay_out_each(tess_blueprint *plan, tess_param_kind kind) {
     for (tess_cut *cut = plan->cuts; cut < plan->cuts + plan->cut_count; cut++) {
         if (cut->outline.kind != kind) continue;
-        const int64_t length = cut->outer * tess_ceil_div(cut->rows, plan->shards) * cut->inner;
+        const int64_t length = cut->before * tess_ceil_div(cut->rows, plan->shards) * cut->after;
         cut->segment = plan->segment_count;
         cut->whole_offset = plan->weights.whole;
-        plan->segments[plan->segment_count++] =
-            place_segment(&plan->weights, plan->shards, length, cut->outer > 1 && plan->shards > 1);
+        plan->segments[plan->segment_count++] = place_segment(&plan->weights, plan->shards, length,
+                                                              cut->before > 1 && plan->shards > 1);
     }
 }
 
@@ -191,7 +191,7 @@ tess_share tess_blueprint_share(const tess_blueprint *plan, const tess_cut *cut,
     const tess_segment *segment = &plan->segments[cut->segment];
     if (segment->packed) {
         const tess_span rows = tess_chunk(cut->rows, plan->shards, rank);
-        return (tess_share){rows, cut->outer * (rows.end - rows.begin) * cut->inner,
+        return (tess_share){rows, cut->before * (rows.end - rows.begin) * cut->after,
                             segment->shard_offset};
     }
     /* Where the rank's piece of the segment starts, counted from the parameter's first element. */
@@ -209,12 +209,12 @@ tess_strided tess_blueprint_walk(const tess_blueprint *plan, const tess_cut *cut
                               .size = {share.numel},
                               .dst_stride = {1},
                               .src_stride = {1}};
-    const int64_t run = share.numel / cut->outer;
+    const int64_t run = share.numel / cut->before;
     return (tess_strided){.ndim = 2,
-                          .src_offset = share.span.begin * cut->inner,
-                          .size = {cut->outer, run},
+                          .src_offset = share.span.begin * cut->after,
+                          .size = {cut->before, run},
                           .dst_stride = {run, 1},
-                          .src_stride = {cut->rows * cut->inner, 1}};
+                          .src_stride = {cut->rows * cut->after, 1}};
 }
 
 tess_strided tess_walk_reversed(const tess_strided *walk) {
@@ -228,24 +228,24 @@ tess_strided tess_walk_reversed(const tess_strided *walk) {
     return back;
 }
 
-int32_t tess_blueprint_spread(const tess_blueprint *plan) {
+int32_t tess_blueprint_post_forward_ranks(const tess_blueprint *plan) {
     const int32_t reshard = plan->policy.reshard_after_forward;
     if (reshard == TESS_RESHARD_NO) return 1;
     if (reshard != 0) return reshard > 1 && reshard < plan->shards ? reshard : 0;
     const bool frees =
         plan->policy.strategy == TESS_FULL_SHARD || plan->policy.strategy == TESS_HYBRID_SHARD;
-    return frees && !plan->outermost && !plan->tied ? 0 : 1;
+    return frees && !plan->encloses_all && !plan->tied ? 0 : 1;
 }
 
 tess_demand tess_blueprint_demand(const tess_blueprint *plan) {
     const int64_t param_bytes = (int64_t)tess_dtype_bytes(plan->policy.param_dtype);
     const int64_t reduce_bytes = (int64_t)tess_dtype_bytes(plan->policy.reduce_dtype);
-    const int32_t spread = tess_blueprint_spread(plan);
-    tess_demand demand = {-1, -1, -1, -1, -1, spread == 1 || plan->tied, plan->tied};
+    const int32_t ranks = tess_blueprint_post_forward_ranks(plan);
+    tess_demand demand = {-1, -1, -1, -1, -1, ranks == 1 || plan->tied, plan->tied};
 
     if (!tess_blueprint_aliased(plan)) {
         demand.gather_bytes = (plan->weights.whole + plan->weights.scratch) * param_bytes;
-        if (spread > 1) demand.spread_bytes = plan->weights.whole / spread * param_bytes;
+        if (ranks > 1) demand.post_forward_bytes = plan->weights.whole / ranks * param_bytes;
         if (tess_blueprint_offloaded(plan) && plan->policy.param_dtype != TESS_F32)
             demand.upload_bytes = plan->weights.shard * (int64_t)sizeof(float);
     }
@@ -266,25 +266,25 @@ static void add_borrower(tess_pool_size *pool, int64_t bytes, int64_t most_slots
 }
 
 tess_status tess_arena_size_add(tess_arena_size *size, const tess_blueprint *plan,
-                                const tess_fsdp_opts *root, int32_t *lane) {
+                                const tess_fsdp_opts *root, int32_t *pools) {
     int32_t i = 0;
-    while (i < size->lane_count &&
-           (size->lanes[i].level != plan->level || size->lanes[i].lane != plan->lane))
+    while (i < size->pools_count &&
+           (size->pools[i].level != plan->level || size->pools[i].member != plan->member))
         i++;
-    if (i == size->lane_count) {
-        TESS_TRY(TESS_RESERVE(size->lanes, size->capacity, i + 1));
-        size->lanes[size->lane_count++] = (tess_lane_size){plan->level, plan->lane};
+    if (i == size->pools_count) {
+        TESS_TRY(TESS_RESERVE(size->pools, size->capacity, i + 1));
+        size->pools[size->pools_count++] = (tess_pools_size){plan->level, plan->member};
     }
-    *lane = i;
+    *pools = i;
 
     /* A local unit is cast on the compute stream, and never ahead of its turn. */
     const tess_demand demand = tess_blueprint_demand(plan);
     const bool local = tess_blueprint_local(plan);
     if (demand.gather_bytes >= 0 && !demand.keeps_gathered)
-        add_borrower(&size->lanes[i].gather, demand.gather_bytes,
+        add_borrower(&size->pools[i].gather, demand.gather_bytes,
                      local ? 1 : 1 + (int64_t)root->prefetch_depth);
     if (demand.gradient_bytes >= 0 && !demand.keeps_gradient)
-        add_borrower(&size->lanes[i].gradient, demand.gradient_bytes, root->gradient_buffers);
+        add_borrower(&size->pools[i].gradient, demand.gradient_bytes, root->gradient_buffers);
     size->upload_bytes = tess_max(size->upload_bytes, demand.upload_bytes);
     size->bounce_bytes = tess_max(size->bounce_bytes, demand.bounce_bytes);
     return TESS_OK;

@@ -1,13 +1,13 @@
 /* From whole gradients to the gradient shard: reduce-scatter, all-reduce and hook, offload. Each
  * stage has its stream and follows the one before it. Collectives only sum. The divisor is left in
  * grads.scale for the optimizer, so that it costs no pass over memory. */
-#include "shard/internal.h"
+#include "shard/fsdp/internal.h"
 
 static int32_t data_ranks(const tess_unit *unit) {
     return unit->plan.shards * unit->plan.replicas;
 }
 
-/* Sums in f16 overflow easily, so their terms are first divided by a power of two near the square
+/* Sums in f16 overflow easily, so their inputs are first divided by a power of two near the square
  * root of their number. */
 static double predivisor(const tess_unit *unit) {
     int64_t factor = 1;
@@ -87,13 +87,12 @@ static tess_status scatter(tess_unit *unit, tess_stream **stream, const sum_buff
     /* Note [Two reductions of one unit]
      * Between micro-batches the compute stream need not have waited for the unit's previous
      * reduction, whose later stages may still be using the sum on their own streams. */
-    if (grads->reducing) TESS_TRY(tess_stream_wait(*stream, grads->reduced));
+    if (grads->in_flight) TESS_TRY(tess_stream_wait(*stream, grads->in_flight));
 
-    /* See Note [Summing in place twice]. */
-    const bool continues =
-        !tess_blueprint_staged(plan) && grads->valid && tess_rank_in(unit->replicate_group) == 0;
+    const bool add = tess_grads_have(unit, TESS_GRADS_PARTIAL) ||
+                     (!tess_blueprint_staged(plan) && tess_grads_continue(unit));
     tess_stream_range_begin(*stream, "reduce", unit->name);
-    const tess_status status = reduce_scatter(unit, *stream, sum, continues || grads->unreplicated);
+    const tess_status status = reduce_scatter(unit, *stream, sum, add);
     tess_stream_range_end(*stream);
     TESS_TRY(status);
     return sum->in_slot ? TESS_OK : tess_grads_return_slot(unit, *stream);
@@ -130,19 +129,20 @@ static tess_status offload(const tess_unit *unit, tess_stream *stream, const sum
     const tess_grads *grads = &unit->grads;
     const int64_t numel = unit->plan.grads.shard;
     const size_t bytes = (size_t)numel * tess_dtype_bytes(sum->dtype);
-    if (!grads->valid && sum->dtype == TESS_F32)
+    if (!tess_grads_have(unit, TESS_GRADS_REDUCED) && sum->dtype == TESS_F32)
         return tess_op_copy(stream, grads->shard, sum->data, bytes);
     void *bounce = unit->root->arena->bounce.data;
     TESS_TRY(tess_op_copy(stream, bounce, sum->data, bytes));
     return convert(stream, unit->plan.policy.memory, grads->shard, TESS_F32, bounce, sum->dtype,
-                   numel, grads->valid);
+                   numel, tess_grads_have(unit, TESS_GRADS_REDUCED));
 }
 
 /* Moves a staged sum into the shard. */
 static tess_status deliver(const tess_unit *unit, tess_stream **stream, const sum_buffer *sum) {
     if (!tess_blueprint_offloaded(&unit->plan))
         return convert(*stream, TESS_MEMORY_DEVICE, unit->grads.shard, TESS_F32, sum->data,
-                       sum->dtype, unit->plan.grads.shard, unit->grads.valid);
+                       sum->dtype, unit->plan.grads.shard,
+                       tess_grads_have(unit, TESS_GRADS_REDUCED));
     TESS_TRY(tess_arena_switch(unit->root->arena, stream, TESS_QUEUE_OFFLOAD));
     tess_stream_range_begin(*stream, "offload", unit->name);
     const tess_status status = offload(unit, *stream, sum);
@@ -172,28 +172,28 @@ tess_status tess_grads_reduce(tess_unit *unit) {
     tess_grads *grads = &unit->grads;
     const bool hold_back = grads->sync == TESS_SYNC_SHARDS && has_all_reduce(unit);
     if (!tess_grads_held_back(unit) || grads->sync == TESS_SYNC_NONE ||
-        (hold_back && (!grads->open || tess_blueprint_direct(&unit->plan))))
+        (hold_back &&
+         (!tess_grads_have(unit, TESS_GRADS_UNSHARDED) || tess_blueprint_direct(&unit->plan))))
         return TESS_OK;
 
     sum_buffer sum;
     tess_stream *const compute = tess_unit_compute(unit);
     tess_stream *stream = compute;
-    TESS_TRY(find_sum(unit, hold_back || grads->unreplicated, &sum));
+    TESS_TRY(find_sum(unit, hold_back || tess_grads_have(unit, TESS_GRADS_PARTIAL), &sum));
     TESS_TRY(tess_grads_rescale(unit, tess_grads_scale(unit)));
     grads->scale = tess_grads_scale(unit);
-    if (grads->open)
+    if (tess_grads_have(unit, TESS_GRADS_UNSHARDED))
         TESS_TRY(scatter(unit, &stream, &sum));
     else /* the unit sat out the last micro-batch, and only its all-reduce is left */
         TESS_TRY(tess_arena_switch(unit->root->arena, &stream, TESS_QUEUE_REDUCE));
 
-    grads->unreplicated = hold_back;
     if (!hold_back) {
         if (has_all_reduce(unit)) TESS_TRY(all_reduce(unit, &stream, &sum));
         if (tess_blueprint_staged(&unit->plan)) TESS_TRY(deliver(unit, &stream, &sum));
         TESS_TRY(tess_grads_return_slot(unit, stream));
-        grads->valid = true;
     }
+    tess_grads_advance(unit, hold_back ? TESS_ON_REDUCE_SCATTER : TESS_ON_REDUCE);
     if (stream == compute) return TESS_OK;
-    grads->reducing = true;
+    grads->in_flight = grads->reduced;
     return tess_event_record(grads->reduced, stream);
 }

@@ -1,4 +1,4 @@
-#include "shard/arena.h"
+#include "shard/fsdp/arena.h"
 
 #include <stdlib.h>
 
@@ -47,15 +47,15 @@ void tess_arena_release(tess_arena **handle) {
     *handle = NULL;
     if (!arena || --arena->references > 0) return;
     for (int i = 0; i < TESS_QUEUE_COUNT; i++) tess_stream_release(&arena->streams[i]);
-    for (size_t i = 0; i < arena->lane_capacity; i++) {
-        clear_pool(arena->context, &arena->lanes[i].gather);
-        clear_pool(arena->context, &arena->lanes[i].gradient);
+    for (size_t i = 0; i < arena->pools_capacity; i++) {
+        clear_pool(arena->context, &arena->pools[i].gather);
+        clear_pool(arena->context, &arena->pools[i].gradient);
     }
     tess_slot_clear(arena->context, &arena->upload);
     tess_slot_clear(arena->context, &arena->bounce);
     tess_event_release(&arena->handoff);
-    free(arena->lanes);
-    free(arena->size.lanes);
+    free(arena->pools);
+    free(arena->size.pools);
     free(arena->batch);
     free(arena);
 }
@@ -77,15 +77,15 @@ static tess_status grow_pool(tess_context *context, tess_pool *pool, const tess_
 tess_status tess_arena_allocate(tess_arena *arena) {
     tess_context *context = arena->context;
     const tess_arena_size *size = &arena->size;
-    for (size_t i = 0; i < arena->lane_capacity; i++)
-        if (is_lent(&arena->lanes[i].gather) || is_lent(&arena->lanes[i].gradient))
+    for (size_t i = 0; i < arena->pools_capacity; i++)
+        if (is_lent(&arena->pools[i].gather) || is_lent(&arena->pools[i].gradient))
             return TESS_FAIL(TESS_ERR_STATE,
                              "a root that shares the arena is using it; reshard that root first");
 
-    TESS_TRY(TESS_RESERVE(arena->lanes, arena->lane_capacity, size->lane_count));
-    for (int32_t i = 0; i < size->lane_count; i++) {
-        TESS_TRY(grow_pool(context, &arena->lanes[i].gather, &size->lanes[i].gather));
-        TESS_TRY(grow_pool(context, &arena->lanes[i].gradient, &size->lanes[i].gradient));
+    TESS_TRY(TESS_RESERVE(arena->pools, arena->pools_capacity, size->pools_count));
+    for (int32_t i = 0; i < size->pools_count; i++) {
+        TESS_TRY(grow_pool(context, &arena->pools[i].gather, &size->pools[i].gather));
+        TESS_TRY(grow_pool(context, &arena->pools[i].gradient, &size->pools[i].gradient));
     }
     TESS_TRY(tess_slot_reserve(context, &arena->upload, TESS_MEMORY_DEVICE, size->upload_bytes));
     return tess_slot_reserve(context, &arena->bounce, TESS_MEMORY_PINNED, size->bounce_bytes);

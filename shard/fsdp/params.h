@@ -1,10 +1,10 @@
-/* Roots, units, parameters and optimizer states as shard/state/ reads them. */
-#ifndef TESS_SHARD_MODEL_H
-#define TESS_SHARD_MODEL_H
+/* A root's parameters as shard/state/ reads them. */
+#ifndef TESS_SHARD_FSDP_PARAMS_H
+#define TESS_SHARD_FSDP_PARAMS_H
 
 #include "ext/dispatch.h"
 
-#include <tessera/optim.h>
+#include <tessera/fsdp.h>
 
 typedef struct tess_param_info {
     const char *name;
@@ -38,25 +38,5 @@ tess_status tess_param_gather(const tess_param *param, const void *shard, tess_d
  * shard; nothing is needed afterwards. */
 tess_status tess_param_scatter(const tess_param *param, const void *whole, tess_dtype dtype,
                                void *shard);
-
-typedef struct tess_optim_slot {
-    const char *name;
-    bool scalar;
-    void *data;
-    /* Live. A scalar has no dimensions, and one piece whose replicas are the unit's mesh. */
-    tess_sharded_tensor tensor;
-} tess_optim_slot;
-
-typedef struct tess_optim_entry {
-    tess_param *param;
-    int32_t group;
-    int32_t slot_count;
-    tess_optim_slot *slots;
-} tess_optim_entry;
-
-tess_fsdp *const *tess_optim_roots(const tess_optim *optim, int32_t *count);
-
-/* The optimized parameters, group by group: their positions are PyTorch's parameter indices. */
-const tess_optim_entry *tess_optim_entries(const tess_optim *optim, int32_t *count);
 
 #endif

@@ -1,6 +1,6 @@
 /* Building a unit: declare it locally, agree, find its groups and fill its shards, agree, commit.
  */
-#include "shard/internal.h"
+#include "shard/fsdp/internal.h"
 
 #include <search.h>
 #include <stdlib.h>
@@ -27,18 +27,18 @@ static tess_status find_site(const tess_fsdp *fsdp, const tess_unit_opts *opts,
 static tess_status find_relatives(tess_unit *unit, const tess_unit_opts *opts) {
     if ((opts->parent && opts->parent->root != unit->root) ||
         (opts->block && opts->block->root != unit->root))
-        return TESS_FAIL(TESS_ERR_ARGUMENT, "its parent or block is in another root");
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "its parent or `block` is in another root");
     unit->parent = opts->parent;
     if (opts->block) {
         if (opts->parent && opts->parent != opts->block->parent)
-            return TESS_FAIL(TESS_ERR_ARGUMENT, "its parent '%s' is not that of its block '%s'",
+            return TESS_FAIL(TESS_ERR_ARGUMENT, "its parent '%s' is not that of its `block` '%s'",
                              opts->parent->name, opts->block->name);
         unit->parent = opts->block->parent;
-        unit->block = opts->block->block;
+        unit->hook_group = opts->block->hook_group;
     }
-    tess_units *members = &unit->block->members;
+    tess_units *members = &unit->hook_group->members;
     unit->plan.level = unit->parent ? unit->parent->plan.level + 1 : 0;
-    unit->plan.lane = members->count;
+    unit->plan.member = members->count;
     return TESS_RESERVE(members->items, members->capacity, members->count + 1);
 }
 
@@ -140,7 +140,7 @@ static tess_status declare_unit(tess_unit *unit, const tess_unit_opts *opts,
 
 static uint64_t digest_unit(const tess_unit *unit, const tess_ext_site *site) {
     const tess_blueprint *plan = &unit->plan;
-    const int32_t numbers[] = {site->shard_axis, site->replicate_axis, plan->level, plan->lane};
+    const int32_t numbers[] = {site->shard_axis, site->replicate_axis, plan->level, plan->member};
     uint64_t digest = tess_digest_string(0, unit->name);
     digest = tess_digest_bytes(digest, &plan->policy, sizeof plan->policy);
     digest = tess_digest_bytes(digest, numbers, sizeof numbers);
@@ -155,12 +155,12 @@ static uint64_t digest_unit(const tess_unit *unit, const tess_ext_site *site) {
     return digest;
 }
 
-tess_status tess_unit_connect_spread(tess_unit *unit) {
-    const int32_t size = tess_blueprint_spread(&unit->plan);
+tess_status tess_unit_connect_post_forward(tess_unit *unit) {
+    const int32_t size = tess_blueprint_post_forward_ranks(&unit->plan);
     if (size < 2 || !unit->shard_group) return TESS_OK;
     const int32_t first = tess_group_rank(unit->shard_group) / size * size;
     return tess_group_get(unit->root->context, tess_group_ranks(unit->shard_group) + first, size,
-                          &unit->weights.spread_group);
+                          &unit->weights.post_forward_group);
 }
 
 static tess_status find_strategy_groups(tess_unit *unit, const tess_ext_site *site) {
@@ -183,7 +183,7 @@ static tess_status connect_unit(tess_unit *unit, const tess_ext_site *site,
                                                    unit->plan.shards * unit->plan.replicas,
                                                    &unit->data_group));
     tess_failure_keep_first(&first, find_strategy_groups(unit, site));
-    tess_failure_keep_first(&first, tess_unit_connect_spread(unit));
+    tess_failure_keep_first(&first, tess_unit_connect_post_forward(unit));
     for (int32_t i = 0; i < unit->plan.cut_count; i++)
         tess_failure_keep_first(&first, tess_ext_connect(unit->params[i].info.binding));
     TESS_TRY(tess_failure_result(&first));
@@ -231,7 +231,7 @@ static tess_status fill_unit(tess_unit *unit) {
 static void commit_unit(tess_unit *unit) {
     tess_fsdp *fsdp = unit->root;
     fsdp->units.items[fsdp->units.count++] = unit;
-    unit->block->members.items[unit->block->members.count++] = unit;
+    unit->hook_group->members.items[unit->hook_group->members.count++] = unit;
     if (!fsdp->first_hybrid && tess_blueprint_hybrid(&unit->plan)) fsdp->first_hybrid = unit;
     for (int32_t i = 0; i < unit->name_count; i++) {
         tess_param *param = unit->names[i].param;
@@ -249,7 +249,7 @@ static tess_status new_unit(tess_fsdp *fsdp, tess_mesh *mesh, const char *name, 
     TESS_TRY(TESS_NEW(*out, 1));
     (*out)->root = fsdp;
     (*out)->mesh = tess_mesh_retain(mesh);
-    (*out)->block = &(*out)->own_block;
+    (*out)->hook_group = &(*out)->own_hook_group;
     return tess_string_copy(name, &(*out)->name);
 }
 
@@ -293,9 +293,9 @@ void tess_unit_destroy(tess_unit *unit) {
     /* Other roots may go on borrowing from the arena. */
     if (unit->weights.slot) unit->weights.slot->holder = NULL;
     if (unit->grads.slot) unit->grads.slot->holder = NULL;
-    if (unit->root->arena->lingering == &unit->own_block) unit->root->arena->lingering = NULL;
+    if (unit->root->arena->deferred == &unit->own_hook_group) unit->root->arena->deferred = NULL;
 
-    tess_slot *slots[] = {&unit->storage, &unit->weights.own, &unit->weights.spread,
+    tess_slot *slots[] = {&unit->storage, &unit->weights.own, &unit->weights.post_forward,
                           &unit->grads.own, &unit->grads.stage};
     for (size_t i = 0; i < TESS_COUNT_OF(slots); i++) tess_slot_clear(context, slots[i]);
     for (int32_t i = 0; i < unit->name_count; i++) {
@@ -307,10 +307,10 @@ void tess_unit_destroy(tess_unit *unit) {
     tess_event_release(&unit->grads.reduced);
     tess_blueprint_clear(&unit->plan);
     tess_mesh_release(&unit->mesh);
-    free((void *)unit->own_block.members.items);
-    free((void *)unit->own_block.needs.items);
-    free((void *)unit->own_block.lists[TESS_PASS_FORWARD].items);
-    free((void *)unit->own_block.lists[TESS_PASS_BACKWARD].items);
+    free((void *)unit->own_hook_group.members.items);
+    free((void *)unit->own_hook_group.needs.items);
+    free((void *)unit->own_hook_group.lists[TESS_PASS_FORWARD].items);
+    free((void *)unit->own_hook_group.lists[TESS_PASS_BACKWARD].items);
     free(unit->params);
     free(unit->names);
     free(unit->name);

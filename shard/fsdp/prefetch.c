@@ -1,11 +1,11 @@
-/* Gathering blocks ahead of their turn, by the order of the previous pass or by explicit lists. A
- * wrong guess costs time and never a result: a bracket gathers whatever it finds missing. */
-#include "shard/internal.h"
+/* Gathering hook groups ahead of their turn, by the order of the previous pass or by explicit
+ * lists. A wrong guess costs time and never a result: a phase gathers whatever it finds missing. */
+#include "shard/fsdp/internal.h"
 
 /* Stops counting what has been gathered ahead, which may never be asked for now. */
 static void forget_ahead(tess_fsdp *fsdp) {
     fsdp->prefetch_turn++;
-    fsdp->blocks_ahead = 0;
+    fsdp->groups_ahead = 0;
 }
 
 void tess_prefetch_rewind(tess_fsdp *fsdp) {
@@ -13,58 +13,57 @@ void tess_prefetch_rewind(tess_fsdp *fsdp) {
     forget_ahead(fsdp);
 }
 
-void tess_prefetch_note(tess_fsdp *fsdp, tess_block *block, tess_bracket bracket) {
-    const bool foreseen = block->prefetch_turn == fsdp->prefetch_turn;
-    if (foreseen) fsdp->blocks_ahead--;
-    block->prefetch_turn = 0;
+void tess_prefetch_note(tess_fsdp *fsdp, tess_hook_group *group, tess_phase phase) {
+    const bool foreseen = group->prefetch_turn == fsdp->prefetch_turn;
+    if (foreseen) fsdp->groups_ahead--;
+    group->prefetch_turn = 0;
 
     /* Passes that no backward ends simply start over. */
-    tess_order *order = &fsdp->orders[bracket];
+    tess_order *order = &fsdp->orders[phase];
     if (order->cursor == order->capacity ||
-        (order->cursor > 0 && order->cursor == order->count && order->blocks[0] == block)) {
+        (order->cursor > 0 && order->cursor == order->count && order->groups[0] == group)) {
         order->cursor = 0;
         forget_ahead(fsdp);
     }
-    if (order->cursor == order->count || order->blocks[order->cursor] != block) {
+    if (order->cursor == order->count || order->groups[order->cursor] != group) {
         if (order->cursor < order->count && !foreseen) forget_ahead(fsdp);
-        order->blocks[order->cursor] = block;
+        order->groups[order->cursor] = group;
         order->count = order->cursor + 1;
     }
     order->cursor++;
 }
 
-static tess_status prefetch_block(tess_fsdp *fsdp, tess_block *block, tess_bracket bracket) {
-    const bool counted = block->prefetch_turn == fsdp->prefetch_turn;
-    if (block->bracket != TESS_BRACKET_NONE ||
-        (!counted && fsdp->blocks_ahead >= fsdp->opts.prefetch_depth))
+static tess_status prefetch_group(tess_fsdp *fsdp, tess_hook_group *group, tess_phase phase) {
+    const bool counted = group->prefetch_turn == fsdp->prefetch_turn;
+    if (group->phase != TESS_PHASE_IDLE ||
+        (!counted && fsdp->groups_ahead >= fsdp->opts.prefetch_depth))
         return TESS_OK;
     bool started = false;
-    for (int32_t i = 0; i < block->needs.count; i++) {
-        tess_unit *unit = block->needs.items[i];
-        if (tess_block_reads(block, bracket, unit)) TESS_TRY(tess_weights_gather(unit, true));
+    for (int32_t i = 0; i < group->needs.count; i++) {
+        tess_unit *unit = group->needs.items[i];
+        if (tess_hook_group_reads(group, phase, unit)) TESS_TRY(tess_weights_gather(unit, true));
         started = started || unit->weights.residence == TESS_GATHERING;
     }
     if (started && !counted) {
-        block->prefetch_turn = fsdp->prefetch_turn;
-        fsdp->blocks_ahead++;
+        group->prefetch_turn = fsdp->prefetch_turn;
+        fsdp->groups_ahead++;
     }
     return TESS_OK;
 }
 
-tess_status tess_prefetch_after(tess_fsdp *fsdp, tess_block *block, tess_bracket bracket) {
-    const tess_pass pass =
-        bracket == TESS_BRACKET_BACKWARD ? TESS_PASS_BACKWARD : TESS_PASS_FORWARD;
-    if (block->listed[pass]) {
-        for (int32_t i = 0; i < block->lists[pass].count; i++)
-            TESS_TRY(prefetch_block(fsdp, block->lists[pass].items[i]->block, bracket));
+tess_status tess_prefetch_after(tess_fsdp *fsdp, tess_hook_group *group, tess_phase phase) {
+    const tess_pass pass = phase == TESS_PHASE_BACKWARD ? TESS_PASS_BACKWARD : TESS_PASS_FORWARD;
+    if (group->listed[pass]) {
+        for (int32_t i = 0; i < group->lists[pass].count; i++)
+            TESS_TRY(prefetch_group(fsdp, group->lists[pass].items[i]->hook_group, phase));
         return TESS_OK;
     }
     if (pass == TESS_PASS_BACKWARD && fsdp->opts.backward_prefetch == TESS_BACKWARD_NONE)
         return TESS_OK;
-    const tess_order *order = &fsdp->orders[bracket];
+    const tess_order *order = &fsdp->orders[phase];
     const int64_t end = tess_min(order->count, (int64_t)order->cursor + fsdp->opts.prefetch_depth);
     for (int64_t i = order->cursor; i < end; i++)
-        TESS_TRY(prefetch_block(fsdp, order->blocks[i], bracket));
+        TESS_TRY(prefetch_group(fsdp, order->groups[i], phase));
     return TESS_OK;
 }
 
@@ -80,10 +79,10 @@ tess_status tess_unit_set_prefetch(tess_unit *unit, tess_pass pass, tess_unit *c
         if (!targets[i] || targets[i]->root != unit->root)
             return TESS_FAIL(TESS_ERR_ARGUMENT, "unit '%s': prefetch target %d is not of its root",
                              unit->name, i);
-    tess_units *list = &unit->block->lists[pass];
+    tess_units *list = &unit->hook_group->lists[pass];
     TESS_TRY(TESS_RESERVE(list->items, list->capacity, count));
     for (int32_t i = 0; i < count; i++) list->items[i] = targets[i];
     list->count = count;
-    unit->block->listed[pass] = targets != NULL;
+    unit->hook_group->listed[pass] = targets != NULL;
     return TESS_OK;
 }

@@ -1,5 +1,5 @@
 /* Building an optimizer: its groups, and state cut like the shards. */
-#include "shard/optim.h"
+#include "shard/optim/optim.h"
 
 #include <fnmatch.h>
 #include <math.h>

@@ -1,6 +1,6 @@
 /* Whole parameters outside training. They are gathered on the compute stream into memory of their
  * own, so the arena and its streams never learn of them. */
-#include "shard/internal.h"
+#include "shard/fsdp/internal.h"
 
 #include <stdlib.h>
 
@@ -41,7 +41,7 @@ static tess_status select_param(tess_summons *summons, const tess_param *param) 
     if (summons->opts.with_grads && param->info.kind == TESS_PARAM_TRAINABLE) {
         if (tess_grads_held_back(unit))
             return tess_unit_refuse(unit, "tess_fsdp_summon", "its gradients are not reduced yet");
-        entry->selected[GRADIENT] = unit->grads.valid;
+        entry->selected[GRADIENT] = tess_grads_have(unit, TESS_GRADS_REDUCED);
         TESS_TRY(tess_grads_rescale(unit, 1.0));
     }
     for (int role = VALUE; role < ROLES && receives(summons, param); role++)

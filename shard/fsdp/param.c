@@ -1,5 +1,5 @@
 /* One parameter: the boxes of its shard, and copies between the shard and the whole tensor. */
-#include "shard/internal.h"
+#include "shard/fsdp/internal.h"
 
 #include <stdlib.h>
 
@@ -170,12 +170,12 @@ static tess_status pack_cut(tess_stream *stream, const tess_blueprint *plan, con
                             tess_dtype dtype, void *whole, void *pieces, bool unpack) {
     const int64_t length = plan->segments[cut->segment].length;
     const int64_t chunk = tess_ceil_div(cut->rows, plan->shards), full = cut->rows / chunk;
-    const int64_t run = chunk * cut->inner;
+    const int64_t run = chunk * cut->after;
     /* The ranks with full chunks are one copy, and the short rank after them another. */
     tess_strided walks[2] = {{.ndim = 3,
-                              .size = {full, cut->outer, run},
+                              .size = {full, cut->before, run},
                               .dst_stride = {length, run, 1},
-                              .src_stride = {run, cut->rows * cut->inner, 1}}};
+                              .src_stride = {run, cut->rows * cut->after, 1}}};
     int count = 1;
     if (cut->rows % chunk != 0) {
         walks[count] = tess_blueprint_walk(plan, cut, (int32_t)full);

@@ -1,12 +1,12 @@
 /* A root's life: creation, the plan of its arena, and its end. */
 #include "ext/extension.h"
-#include "shard/internal.h"
+#include "shard/fsdp/internal.h"
 
 #include <search.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* A recorded pass has room to open each block this many times. */
+/* A recorded pass has room to open each hook group this many times. */
 #define OPENINGS_PER_PASS 4
 
 static tess_status keep_axis_name(const tess_mesh *mesh, const char *name, const char **kept) {
@@ -76,10 +76,11 @@ void tess_fsdp_release(tess_fsdp **handle) {
     *handle = NULL;
     if (--fsdp->references > 0) return;
 
-    /* The ranges of open brackets point at the units' names. */
-    for (int32_t i = 0; i < fsdp->open_brackets; i++) tess_stream_range_end(fsdp->context->compute);
+    /* The ranges of running phases point at the units' names. */
+    for (int32_t i = 0; i < fsdp->running_phases; i++)
+        tess_stream_range_end(fsdp->context->compute);
     for (int32_t i = fsdp->units.count - 1; i >= 0; i--) tess_unit_destroy(fsdp->units.items[i]);
-    for (size_t i = 0; i < TESS_COUNT_OF(fsdp->orders); i++) free((void *)fsdp->orders[i].blocks);
+    for (size_t i = 0; i < TESS_COUNT_OF(fsdp->orders); i++) free((void *)fsdp->orders[i].groups);
     tess_extension_release(&fsdp->opts.extension);
     tess_arena_release(&fsdp->arena);
     tess_mesh_release(&fsdp->mesh);
@@ -94,23 +95,23 @@ tess_status tess_units_append(tess_units *units, tess_unit *unit) {
     return TESS_OK;
 }
 
-static tess_status add_need(tess_block *block, tess_unit *unit) {
-    for (int32_t i = 0; i < block->needs.count; i++)
-        if (block->needs.items[i] == unit) return TESS_OK;
-    TESS_TRY(tess_units_append(&block->needs, unit));
+static tess_status add_need(tess_hook_group *group, tess_unit *unit) {
+    for (int32_t i = 0; i < group->needs.count; i++)
+        if (group->needs.items[i] == unit) return TESS_OK;
+    TESS_TRY(tess_units_append(&group->needs, unit));
     unit->grads.uses_expected++;
-    if (unit->block != block) unit->plan.tied = true;
+    if (unit->hook_group != group) unit->plan.tied = true;
     return TESS_OK;
 }
 
-static tess_status find_needs(tess_block *block) {
-    for (int32_t i = 0; i < block->members.count; i++)
-        TESS_TRY(add_need(block, block->members.items[i]));
-    for (int32_t i = 0; i < block->members.count; i++) {
-        const tess_unit *member = block->members.items[i];
+static tess_status find_needs(tess_hook_group *group) {
+    for (int32_t i = 0; i < group->members.count; i++)
+        TESS_TRY(add_need(group, group->members.items[i]));
+    for (int32_t i = 0; i < group->members.count; i++) {
+        const tess_unit *member = group->members.items[i];
         for (int32_t j = 0; j < member->name_count; j++) {
             const tess_param *param = member->names[j].param;
-            if (param->cut->segment >= 0) TESS_TRY(add_need(block, param->info.unit));
+            if (param->cut->segment >= 0) TESS_TRY(add_need(group, param->info.unit));
         }
     }
     return TESS_OK;
@@ -119,7 +120,7 @@ static tess_status find_needs(tess_block *block) {
 static tess_status relate_units(tess_fsdp *fsdp) {
     tess_nesting nesting = {0};
     for (int32_t i = 0; i < fsdp->units.count; i++) {
-        TESS_TRY(find_needs(&fsdp->units.items[i]->own_block));
+        TESS_TRY(find_needs(&fsdp->units.items[i]->own_hook_group));
         tess_nesting_count(&nesting, &fsdp->units.items[i]->plan);
     }
     for (int32_t i = 0; i < fsdp->units.count; i++)
@@ -135,21 +136,22 @@ static tess_status reserve_own_buffers(tess_unit *unit) {
         TESS_TRY(tess_slot_reserve(context, &unit->weights.own, device, demand.gather_bytes));
     if (demand.keeps_gradient || unit->grads.sync == TESS_SYNC_NONE)
         TESS_TRY(tess_slot_reserve(context, &unit->grads.own, device, demand.gradient_bytes));
-    return tess_slot_reserve(context, &unit->weights.spread, device, demand.spread_bytes);
+    return tess_slot_reserve(context, &unit->weights.post_forward, device,
+                             demand.post_forward_bytes);
 }
 
 static tess_status plan_root(tess_fsdp *fsdp) {
     if (fsdp->prepared) return TESS_FAIL(TESS_ERR_STATE, "the root is prepared already");
     TESS_TRY(relate_units(fsdp));
-    for (size_t i = TESS_BRACKET_FORWARD; i < TESS_COUNT_OF(fsdp->orders); i++) {
+    for (size_t i = TESS_PHASE_FORWARD; i < TESS_COUNT_OF(fsdp->orders); i++) {
         tess_order *order = &fsdp->orders[i];
-        free((void *)order->blocks);
+        free((void *)order->groups);
         order->capacity = OPENINGS_PER_PASS * fsdp->units.count;
-        TESS_TRY(TESS_NEW(order->blocks, order->capacity));
+        TESS_TRY(TESS_NEW(order->groups, order->capacity));
     }
     for (int32_t i = 0; i < fsdp->units.count; i++) {
         tess_unit *unit = fsdp->units.items[i];
-        TESS_TRY(tess_arena_size_add(&fsdp->arena->size, &unit->plan, &fsdp->opts, &unit->lane));
+        TESS_TRY(tess_arena_size_add(&fsdp->arena->size, &unit->plan, &fsdp->opts, &unit->pools));
         TESS_TRY(reserve_own_buffers(unit));
     }
     return tess_arena_allocate(fsdp->arena);
@@ -178,11 +180,11 @@ tess_status tess_unit_grow(tess_unit *unit, tess_slot *slot, int64_t bytes) {
 }
 
 tess_status tess_unit_refuse(const tess_unit *unit, const char *call, const char *need) {
-    static const char *const brackets[] = {"outside any bracket", "in forward", "in backward",
-                                           "entered", "in recomputation"};
+    static const char *const phases[] = {"idle", "in forward", "in backward", "entered",
+                                         "in recomputation"};
     const char *state = !unit->root->prepared  ? "not prepared"
                         : unit->root->summoned ? "summoned"
-                                               : brackets[unit->block->bracket];
+                                               : phases[unit->hook_group->phase];
     return TESS_FAIL(TESS_ERR_STATE, "%s: unit '%s' is %s; %s", call, unit->name, state, need);
 }
 
@@ -194,9 +196,9 @@ tess_status tess_fsdp_check_ready(const tess_fsdp *fsdp, const char *call) {
 
 tess_status tess_fsdp_check_idle(const tess_fsdp *fsdp, const char *call) {
     TESS_TRY(tess_fsdp_check_ready(fsdp, call));
-    for (int32_t i = fsdp->units.count - 1; i >= 0 && fsdp->open_brackets > 0; i--)
-        if (fsdp->units.items[i]->own_block.bracket != TESS_BRACKET_NONE)
-            return tess_unit_refuse(fsdp->units.items[i], call, "close its bracket first");
+    for (int32_t i = fsdp->units.count - 1; i >= 0 && fsdp->running_phases > 0; i--)
+        if (fsdp->units.items[i]->own_hook_group.phase != TESS_PHASE_IDLE)
+            return tess_unit_refuse(fsdp->units.items[i], call, "end that phase first");
     return TESS_OK;
 }
 

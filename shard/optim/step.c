@@ -1,7 +1,7 @@
 /* An optimizer step: one pass over the gradients for their norm, and one for the update. The
  * divisor, the clipping and the decision to skip reach the update as one number in device memory,
  * so the host waits for nothing. */
-#include "shard/optim.h"
+#include "shard/optim/optim.h"
 
 #include <math.h>
 
@@ -26,7 +26,8 @@ static tess_status check_root(const tess_optim *optim, const tess_fsdp *fsdp) {
 /* Whether the entry has a gradient, and has it on that side. */
 static bool takes_part(const tess_optim_entry *entry, bool on_host) {
     const tess_unit *unit = entry->param->info.unit;
-    return unit->grads.valid && tess_blueprint_offloaded(&unit->plan) == on_host;
+    return tess_grads_have(unit, TESS_GRADS_REDUCED) &&
+           tess_blueprint_offloaded(&unit->plan) == on_host;
 }
 
 /* Gives all gradient shards one scale. They have it already unless their divisors differ. */
@@ -34,7 +35,7 @@ static tess_status unify_scales(const tess_optim *optim, double *scale) {
     *scale = 0;
     for (int32_t i = 0; i < optim->entry_count; i++) {
         tess_unit *unit = optim->entries[i].param->info.unit;
-        if (unit->grads.valid && *scale == 0) *scale = unit->grads.scale;
+        if (tess_grads_have(unit, TESS_GRADS_REDUCED) && *scale == 0) *scale = unit->grads.scale;
         TESS_TRY(tess_grads_rescale(unit, *scale));
     }
     if (*scale == 0) *scale = 1;
@@ -151,7 +152,8 @@ tess_status tess_optim_step(tess_optim *optim) {
         const tess_units *units = &optim->roots[i]->units;
         TESS_TRY(tess_fsdp_zero_grad(optim->roots[i]));
         optim->roots[i]->stepped_by = optim;
-        for (int32_t j = 0; j < units->count; j++) units->items[j]->own_block.forwarded = false;
+        for (int32_t j = 0; j < units->count; j++)
+            units->items[j]->own_hook_group.forwarded = false;
     }
     return TESS_OK;
 }

@@ -1,10 +1,10 @@
 /* The communication context of one or more roots: their streams, and the buffers that their units
  * borrow. */
-#ifndef TESS_SHARD_ARENA_H
-#define TESS_SHARD_ARENA_H
+#ifndef TESS_SHARD_FSDP_ARENA_H
+#define TESS_SHARD_FSDP_ARENA_H
 
 #include "dtensor/runtime/runtime.h"
-#include "shard/blueprint.h"
+#include "shard/fsdp/blueprint.h"
 
 typedef struct tess_slot {
     void *data;
@@ -21,9 +21,9 @@ typedef struct tess_pool {
     int32_t count;
 } tess_pool;
 
-typedef struct tess_lane {
+typedef struct tess_pools {
     tess_pool gather, gradient;
-} tess_lane;
+} tess_pools;
 
 typedef enum tess_queue {
     TESS_QUEUE_GATHER,
@@ -40,11 +40,11 @@ typedef struct tess_arena {
     bool busy[TESS_QUEUE_COUNT]; /* has work that the compute stream has not waited for */
     tess_event *handoff;
     uint64_t tickets;
-    struct tess_block *lingering; /* has ended its forward, and has yet to reshard */
+    struct tess_hook_group *deferred; /* has ended its forward, and has yet to reshard */
 
     tess_arena_size size;
-    tess_lane *lanes;
-    size_t lane_capacity;
+    tess_pools *pools;
+    size_t pools_capacity;
     tess_slot upload; /* device memory, used on the gather stream only */
     tess_slot bounce; /* pinned memory, used on the offload stream only */
 

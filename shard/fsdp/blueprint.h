@@ -6,8 +6,8 @@
  * one for all frozen ones. Trainable segments come first, so they lie at the same offsets among the
  * weights and among the gradients. There they are followed by one use flag for each trainable
  * parameter, which is reduced like a gradient. */
-#ifndef TESS_SHARD_BLUEPRINT_H
-#define TESS_SHARD_BLUEPRINT_H
+#ifndef TESS_SHARD_FSDP_BLUEPRINT_H
+#define TESS_SHARD_FSDP_BLUEPRINT_H
 
 #include "dtensor/core/strided.h"
 #include "dtensor/core/util.h"
@@ -36,10 +36,10 @@ typedef struct tess_segment {
     bool packed;            /* the pieces interleave in the parameter, so they travel in a copy */
 } tess_segment;
 
-/* How one parameter is cut. As [outer, rows, inner] its pieces are chunks of the rows. */
+/* How one parameter is cut. As [before, rows, after] its pieces are chunks of the rows. */
 typedef struct tess_cut {
     tess_param_outline outline;
-    int64_t numel, outer, rows, inner;
+    int64_t numel, before, rows, after;
     int64_t whole_offset;
     int32_t segment; /* -1: not sharded */
     int32_t flag;    /* its number among the trainable parameters */
@@ -53,9 +53,9 @@ typedef struct tess_extent {
 typedef struct tess_blueprint {
     tess_policy policy;
     int32_t shards, replicas; /* the sizes of its two groups */
-    int32_t level, lane;      /* its depth of nesting, and its position in its block */
-    bool outermost;           /* all other blocks nest in its block */
-    bool tied;                /* another block uses its parameters */
+    int32_t level, member;    /* its depth of nesting, and its position in its hook group */
+    bool encloses_all;        /* all other hook groups nest in its hook group */
+    bool tied;                /* another hook group uses its parameters */
     bool hooked;              /* it has an all-reduce hook */
 
     tess_cut *cuts;
@@ -132,18 +132,18 @@ static inline bool tess_blueprint_staged(const tess_blueprint *plan) {
            (plan->replicas > 1 && plan->policy.reduce_dtype != TESS_F32);
 }
 
-/* Count all of a root's units, then apply the result to each, to set `outermost`. */
+/* Count all of a root's units, then apply the result to each, to set `encloses_all`. */
 typedef struct tess_nesting {
-    int32_t top_blocks, nested_units;
+    int32_t top_groups, nested_units;
 } tess_nesting;
 
 static inline void tess_nesting_count(tess_nesting *nesting, const tess_blueprint *plan) {
-    nesting->top_blocks += plan->level == 0 && plan->lane == 0;
+    nesting->top_groups += plan->level == 0 && plan->member == 0;
     nesting->nested_units += plan->level > 0;
 }
 
 static inline void tess_nesting_apply(const tess_nesting *nesting, tess_blueprint *plan) {
-    plan->outermost = plan->level == 0 && nesting->top_blocks == 1 && nesting->nested_units > 0;
+    plan->encloses_all = plan->level == 0 && nesting->top_groups == 1 && nesting->nested_units > 0;
 }
 
 /* An optimizer state takes whole cache lines. */
@@ -151,39 +151,39 @@ static inline int64_t tess_state_bytes(int64_t numel, tess_dtype dtype) {
     return tess_round_up(numel * (int64_t)tess_dtype_bytes(dtype), 64);
 }
 
-/* Over how many ranks the parameters are spread between forward and backward: 1 if they are kept,
+/* Over how many ranks the parameters are sharded between forward and backward: 1 if they are kept,
  * and 0 if only the master shards are. */
-int32_t tess_blueprint_spread(const tess_blueprint *plan);
+int32_t tess_blueprint_post_forward_ranks(const tess_blueprint *plan);
 
 /* What a unit needs of an arena. A size is -1 if it never needs that buffer. */
 typedef struct tess_demand {
     int64_t gather_bytes, gradient_bytes;
-    int64_t spread_bytes;                /* its part of a smaller group's copy */
+    int64_t post_forward_bytes;          /* its part of a smaller group's copy */
     int64_t upload_bytes, bounce_bytes;  /* for conversions on the way from and to the host */
     bool keeps_gathered, keeps_gradient; /* it holds the buffer too long to borrow it */
 } tess_demand;
 tess_demand tess_blueprint_demand(const tess_blueprint *plan);
 
-/* Units of one level and lane borrow from one pool of each kind. */
+/* Units of one level and member index borrow from one pool of each kind. */
 typedef struct tess_pool_size {
     int64_t bytes;
     int32_t slots;
 } tess_pool_size;
 
-typedef struct tess_lane_size {
-    int32_t level, lane;
+typedef struct tess_pools_size {
+    int32_t level, member;
     tess_pool_size gather, gradient;
-} tess_lane_size;
+} tess_pools_size;
 
 typedef struct tess_arena_size {
-    tess_lane_size *lanes;
+    tess_pools_size *pools;
     size_t capacity;
-    int32_t lane_count;
+    int32_t pools_count;
     int64_t upload_bytes, bounce_bytes;
 } tess_arena_size;
 
-/* Makes room for a unit, and gives the number of its lane. */
+/* Makes room for a unit, and gives the number of its pools. */
 tess_status tess_arena_size_add(tess_arena_size *size, const tess_blueprint *plan,
-                                const tess_fsdp_opts *root, int32_t *lane);
+                                const tess_fsdp_opts *root, int32_t *pools);
 
 #endif

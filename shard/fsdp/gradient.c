@@ -1,5 +1,21 @@
 /* A unit's whole gradients: lending them to the program, and completing them for the reduction. */
-#include "shard/internal.h"
+#include "shard/fsdp/internal.h"
+
+void tess_grads_advance(tess_unit *unit, tess_grad_event event) {
+    tess_grad_state *state = &unit->grads.state;
+    switch (event) {
+    case TESS_ON_BACKWARD: *state |= TESS_GRADS_UNSHARDED; break;
+    case TESS_ON_SEAL: *state &= ~TESS_GRADS_UNSHARDED; break;
+    case TESS_ON_REDUCE_SCATTER: *state |= TESS_GRADS_PARTIAL; break;
+    case TESS_ON_REDUCE: *state = TESS_GRADS_REDUCED; break;
+    case TESS_ON_DROP: *state = TESS_GRADS_NONE; break;
+    }
+}
+
+/* Whether the program writes into the shard itself, on top of the sum of earlier passes. */
+static bool adds_to_shard(const tess_unit *unit) {
+    return tess_blueprint_direct(&unit->plan) && tess_grads_continue(unit);
+}
 
 /* An idle slot if there is one, so that a second is touched only where reductions do overlap; else
  * the one that has been reducing the longest. */
@@ -18,7 +34,7 @@ static tess_status borrow_slot(tess_unit *unit) {
     tess_slot *slot = NULL;
     bool idle = false;
     if (!grads->own.reserved && grads->sync != TESS_SYNC_NONE)
-        TESS_TRY(find_slot(&unit->root->arena->lanes[unit->lane].gradient, &slot, &idle));
+        TESS_TRY(find_slot(&unit->root->arena->pools[unit->pools].gradient, &slot, &idle));
     if (!slot) {
         slot = &grads->own;
         if (!slot->reserved)
@@ -26,7 +42,7 @@ static tess_status borrow_slot(tess_unit *unit) {
     }
     /* Note [A gradient slot is read late]
      * The reduction of its previous holder runs on other streams. The program may write the slot
-     * only once that has read it. Each lane has its own slots, so the members of a block never
+     * only once that has read it. Each member of a hook group has its own pool, so they never
      * wait for one another here. */
     if (!idle) TESS_TRY(tess_stream_wait(tess_unit_compute(unit), slot->freed));
     slot->holder = unit;
@@ -56,15 +72,14 @@ static tess_status fill(const tess_unit *unit, int64_t offset, int64_t numel, do
 
 /* Note [Summing in place twice]
  * Where a buffer that already holds a finished sum is summed over a group again, only the group's
- * first rank keeps it, and the others start afresh. The result is the old sum plus the new terms,
- * with no second buffer. */
+ * first rank keeps it, and the others start afresh. The result is the old sum plus the new
+ * gradients, with no second buffer. */
 static tess_status open_in_place(tess_unit *unit) {
     tess_grads *grads = &unit->grads;
     grads->whole = grads->shard;
-    if (grads->reducing) TESS_TRY(tess_stream_wait(tess_unit_compute(unit), grads->reduced));
-    grads->continued = grads->valid && tess_rank_in(unit->replicate_group) == 0;
+    if (grads->in_flight) TESS_TRY(tess_stream_wait(tess_unit_compute(unit), grads->in_flight));
     TESS_TRY(tess_grads_rescale(unit, tess_grads_scale(unit)));
-    if (!grads->continued) return TESS_OK;
+    if (!adds_to_shard(unit)) return TESS_OK;
 
     for (const tess_param *param = unit->params; param < unit->params + unit->plan.cut_count;
          param++) {
@@ -77,10 +92,11 @@ static tess_status open_in_place(tess_unit *unit) {
 }
 
 tess_status tess_grads_open(tess_unit *unit) {
-    if (unit->grads.open || unit->plan.trainable_count == 0) return TESS_OK;
+    if (tess_grads_have(unit, TESS_GRADS_UNSHARDED) || unit->plan.trainable_count == 0)
+        return TESS_OK;
     TESS_TRY(tess_blueprint_direct(&unit->plan) ? open_in_place(unit) : borrow_slot(unit));
     for (int32_t i = 0; i < unit->plan.cut_count; i++) unit->params[i].used = false;
-    unit->grads.open = true;
+    tess_grads_advance(unit, TESS_ON_BACKWARD);
     return TESS_OK;
 }
 
@@ -93,7 +109,7 @@ static tess_status lend_gradient(tess_param *param, bool zeroed, tess_view *out,
         return tess_error_wrap(tess_unit_refuse(unit, call, "gradients exist only in backward"),
                                "parameter '%s'", param->info.name);
 
-    const bool written = param->used || unit->grads.continued;
+    const bool written = param->used || adds_to_shard(unit);
     TESS_TRY(tess_param_present(param, TESS_VIEW_GRAD, gradient_at(unit, param->cut->whole_offset),
                                 unit->plan.policy.reduce_dtype, TESS_MEMORY_DEVICE, out));
     if (zeroed && !written) TESS_TRY(fill(unit, param->cut->whole_offset, param->cut->numel, 0.0));
@@ -113,7 +129,7 @@ tess_status tess_param_grad_zeroed(tess_param *param, tess_view *out) {
 /* Zeroes what the program left unwritten, and sets the first rank's use flags. */
 static tess_status mark_unused(const tess_unit *unit) {
     const tess_blueprint *plan = &unit->plan;
-    const bool continued = unit->grads.continued;
+    const bool continued = adds_to_shard(unit);
     if (!continued) TESS_TRY(fill(unit, plan->flags.whole_offset, plan->flags.length, 0.0));
     for (const tess_param *param = unit->params; param < unit->params + plan->cut_count; param++) {
         if (param->info.kind != TESS_PARAM_TRAINABLE) continue;
@@ -189,22 +205,23 @@ tess_status tess_grads_seal(tess_unit *unit) {
                       : mark_unused(unit));
     TESS_TRY(sum_partials(unit));
     if (!all_used && plan->shards > 1) TESS_TRY(repeat_flags_for_each_rank(unit));
-    unit->grads.open = unit->grads.continued = false;
+    tess_grads_advance(unit, TESS_ON_SEAL);
     return TESS_OK;
 }
 
 tess_status tess_grads_drop(tess_unit *unit) {
     tess_grads *grads = &unit->grads;
-    grads->valid = grads->open = grads->continued = grads->unreplicated = grads->reducing = false;
+    tess_grads_advance(unit, TESS_ON_DROP);
+    grads->in_flight = NULL;
     grads->uses_done = 0;
     return tess_grads_return_slot(unit, tess_unit_compute(unit));
 }
 
 tess_status tess_grads_rescale(tess_unit *unit, double scale) {
     tess_grads *grads = &unit->grads;
-    if (!grads->valid || grads->scale == scale) return TESS_OK;
+    if (!tess_grads_have(unit, TESS_GRADS_REDUCED) || grads->scale == scale) return TESS_OK;
     tess_stream *stream = tess_unit_compute(unit);
-    if (grads->reducing) TESS_TRY(tess_stream_wait(stream, grads->reduced));
+    if (grads->in_flight) TESS_TRY(tess_stream_wait(stream, grads->in_flight));
     const tess_cast_args cast = {.dst = grads->shard,
                                  .src = grads->shard,
                                  .dst_dtype = TESS_F32,
@@ -224,7 +241,8 @@ tess_status tess_param_grad_shard(tess_param *param, const tess_sharded_tensor *
                          param->info.name);
     if (tess_grads_held_back(unit))
         return tess_unit_refuse(unit, __func__, "its gradients are not reduced yet");
-    if (!unit->grads.valid) return tess_unit_refuse(unit, __func__, "it has no gradients");
+    if (!tess_grads_have(unit, TESS_GRADS_REDUCED))
+        return tess_unit_refuse(unit, __func__, "it has no gradients");
     TESS_TRY(tess_arena_join(unit->root->arena));
     TESS_TRY(tess_grads_rescale(unit, 1.0));
     *out = &param->grad;

@@ -1,5 +1,5 @@
 /* Settings that a program may change between passes. */
-#include "shard/internal.h"
+#include "shard/fsdp/internal.h"
 
 #include <math.h>
 
@@ -35,7 +35,7 @@ tess_status tess_fsdp_set_grad_divisor(tess_fsdp *fsdp, tess_unit *unit, double 
     if (!isfinite(divisor) || divisor < 0)
         return TESS_FAIL(TESS_ERR_ARGUMENT, "%s: the divisor is %g", __func__, divisor);
     for (tess_unit *const *each = units.begin; each < units.end; each++)
-        if (tess_grads_held_back(*each) && (*each)->grads.valid &&
+        if (tess_grads_held_back(*each) && tess_grads_have(*each, TESS_GRADS_REDUCED) &&
             (*each)->grads.divisor != divisor)
             return tess_unit_refuse(*each, __func__,
                                     "it is adding unreduced gradients to reduced ones");
@@ -46,23 +46,23 @@ tess_status tess_fsdp_set_grad_divisor(tess_fsdp *fsdp, tess_unit *unit, double 
 
 static tess_status change_reshard(tess_unit *unit, int32_t reshard) {
     const int32_t before = unit->plan.policy.reshard_after_forward;
-    tess_group *const group_before = unit->weights.spread_group;
-    const int32_t spread_before = tess_blueprint_spread(&unit->plan);
+    tess_group *const group_before = unit->weights.post_forward_group;
+    const int32_t ranks_before = tess_blueprint_post_forward_ranks(&unit->plan);
     unit->plan.policy.reshard_after_forward = reshard;
-    const int32_t spread = tess_blueprint_spread(&unit->plan);
-    if (spread == spread_before) return TESS_OK;
+    const int32_t ranks = tess_blueprint_post_forward_ranks(&unit->plan);
+    if (ranks == ranks_before) return TESS_OK;
 
     const tess_status status =
-        spread < 2 ? TESS_OK
-                   : tess_mesh_agree(unit->mesh, tess_unit_connect_spread(unit), (uint64_t)spread,
-                                     "tess_fsdp_set_reshard_after_forward");
+        ranks < 2 ? TESS_OK
+                  : tess_mesh_agree(unit->mesh, tess_unit_connect_post_forward(unit),
+                                    (uint64_t)ranks, "tess_fsdp_set_reshard_after_forward");
     if (status != TESS_OK) {
         unit->plan.policy.reshard_after_forward = before;
-        unit->weights.spread_group = group_before;
+        unit->weights.post_forward_group = group_before;
         return status;
     }
-    unit->weights.spread_valid = false;
-    tess_slot_clear(unit->root->context, &unit->weights.spread);
+    unit->weights.post_forward_valid = false;
+    tess_slot_clear(unit->root->context, &unit->weights.post_forward);
     return TESS_OK;
 }
 

@@ -1,9 +1,9 @@
 /* The insides of roots, units and parameters. */
-#ifndef TESS_SHARD_INTERNAL_H
-#define TESS_SHARD_INTERNAL_H
+#ifndef TESS_SHARD_FSDP_INTERNAL_H
+#define TESS_SHARD_FSDP_INTERNAL_H
 
-#include "shard/arena.h"
-#include "shard/model.h"
+#include "shard/fsdp/arena.h"
+#include "shard/fsdp/params.h"
 
 /* A stretch of a buffer, in elements. */
 typedef struct tess_run {
@@ -43,24 +43,24 @@ typedef struct tess_units {
     int32_t count;
 } tess_units;
 
-typedef enum tess_bracket {
-    TESS_BRACKET_NONE,
-    TESS_BRACKET_FORWARD,
-    TESS_BRACKET_BACKWARD,
-    TESS_BRACKET_ENTERED,
-    TESS_BRACKET_RECOMPUTE /* a forward bracket inside the backward one */
-} tess_bracket;
+typedef enum tess_phase {
+    TESS_PHASE_IDLE,
+    TESS_PHASE_FORWARD,
+    TESS_PHASE_BACKWARD,
+    TESS_PHASE_EVALUATE,
+    TESS_PHASE_RECOMPUTE /* a forward phase inside the backward one */
+} tess_phase;
 
-/* Units that are bracketed together. Most blocks have one. */
-typedef struct tess_block {
+/* Units that go through their phases together. Most hook groups have one. */
+typedef struct tess_hook_group {
     tess_units members;
     tess_units needs; /* the members, then the owners of parameters that are tied to theirs */
-    tess_bracket bracket;
+    tess_phase phase;
     bool forwarded;         /* since the last step */
-    uint64_t prefetch_turn; /* equal to the root's while the block counts as gathered ahead */
+    uint64_t prefetch_turn; /* equal to the root's while the hook group counts as gathered ahead */
     tess_units lists[2];    /* explicit prefetch targets, by tess_pass */
     bool listed[2];
-} tess_block;
+} tess_hook_group;
 
 typedef enum tess_residence {
     TESS_SHARDED,
@@ -75,33 +75,50 @@ typedef struct tess_weights {
     tess_slot *slot; /* NULL if sharded or aliased */
     tess_slot own;
     tess_event *gathered;
-    int32_t users;  /* open brackets that need them */
+    int32_t users;  /* running phases that need them */
     bool requested; /* by tess_unit_unshard */
     bool keep_after_backward;
 
-    tess_group *spread_group; /* for a reshard_after_forward above 1 */
-    tess_slot spread;
-    bool spread_valid;
+    tess_group *post_forward_group; /* for a reshard_after_forward above 1 */
+    tess_slot post_forward;
+    bool post_forward_valid;
 } tess_weights;
+
+/* Where a unit's gradients are. Those of different micro-batches can be at different stages. */
+typedef enum tess_grad_state {
+    TESS_GRADS_NONE = 0,
+    TESS_GRADS_UNSHARDED = 1, /* in the buffer that the program writes */
+    TESS_GRADS_PARTIAL = 2,   /* reduce-scattered into the shard or `stage`, not yet all-reduced */
+    TESS_GRADS_PARTIAL_AND_UNSHARDED = 3,
+    TESS_GRADS_REDUCED = 4, /* the shard has the sum of finished reductions */
+    TESS_GRADS_REDUCED_AND_UNSHARDED = 5,
+    TESS_GRADS_REDUCED_AND_PARTIAL = 6,
+    TESS_GRADS_AT_EVERY_STAGE = 7
+} tess_grad_state;
+
+typedef enum tess_grad_event {
+    TESS_ON_BACKWARD,       /* the program gets the unsharded buffer */
+    TESS_ON_SEAL,           /* a reduction takes that buffer over */
+    TESS_ON_REDUCE_SCATTER, /* and stops short of the all-reduce */
+    TESS_ON_REDUCE,         /* or runs to its end */
+    TESS_ON_DROP
+} tess_grad_event;
 
 /* A unit's gradients on their way from the program to the shard. */
 typedef struct tess_grads {
+    tess_grad_state state; /* changed by tess_grads_advance alone */
     float *shard;
     double scale; /* the gradient is the shard times this, which the optimizer folds in */
-    bool valid;   /* the shard holds the sum of finished reductions */
 
-    void *whole;     /* what the program writes, if `open` */
+    void *whole;     /* what the program writes */
     tess_slot *slot; /* NULL if direct */
     tess_slot own;
-    bool open;      /* `whole` holds gradients that have not been reduced */
-    bool continued; /* it is the shard, and started out with the sum of earlier passes */
-    int32_t users;  /* open backward brackets */
+    int32_t users; /* running backward phases */
     int32_t uses_done, uses_expected;
 
-    bool unreplicated; /* a scattered sum awaits its all-reduce, in the shard or in `stage` */
     tess_slot stage;
     tess_event *reduced;
-    bool reducing; /* `reduced` has been recorded since the last step */
+    tess_event *in_flight; /* `reduced`, if it has been recorded since the last step */
 
     tess_grad_sync sync;
     double divisor;
@@ -115,10 +132,10 @@ struct tess_unit {
     tess_fsdp *root;
     tess_mesh *mesh;
     tess_unit *parent;
-    tess_block *block; /* the first member's own_block */
-    tess_block own_block;
+    tess_hook_group *hook_group; /* the first member's own_hook_group */
+    tess_hook_group own_hook_group;
     tess_blueprint plan;
-    int32_t lane; /* in the arena */
+    int32_t pools; /* in the arena */
 
     tess_group *data_group, *shard_group, *replicate_group;
     tess_param *params; /* one for each cut */
@@ -132,9 +149,9 @@ struct tess_unit {
     void *collective_user;
 };
 
-/* The blocks in the order of one kind of bracket, as the previous pass opened them. */
+/* The hook groups in the order in which the previous pass began one phase. */
 typedef struct tess_order {
-    tess_block **blocks;
+    tess_hook_group **groups;
     int32_t count, cursor, capacity;
 } tess_order;
 
@@ -154,21 +171,21 @@ struct tess_fsdp {
     tess_unit *first_hybrid;
 
     bool prepared, summoned, in_backward, defer_join;
-    const tess_optim *stepped_by; /* it has used up the latest gradients */
-    int32_t open_brackets;
-    tess_order orders[TESS_BRACKET_RECOMPUTE]; /* by bracket */
+    const struct tess_optim *stepped_by; /* it has used up the latest gradients */
+    int32_t running_phases;
+    tess_order orders[TESS_PHASE_RECOMPUTE]; /* by phase */
     uint64_t prefetch_turn;
-    int32_t blocks_ahead;
+    int32_t groups_ahead;
 };
 
 static inline tess_stream *tess_unit_compute(const tess_unit *unit) {
     return unit->root->context->compute;
 }
 
-/* Whether that bracket of the block gathers `need`. */
-static inline bool tess_block_reads(const tess_block *block, tess_bracket bracket,
-                                    const tess_unit *need) {
-    return bracket != TESS_BRACKET_BACKWARD || need->block != block ||
+/* Whether that phase of the hook group gathers `need`. */
+static inline bool tess_hook_group_reads(const tess_hook_group *group, tess_phase phase,
+                                         const tess_unit *need) {
+    return phase != TESS_PHASE_BACKWARD || need->hook_group != group ||
            !need->plan.policy.sharded_in_backward;
 }
 
@@ -202,7 +219,7 @@ tess_fsdp *tess_fsdp_retain(tess_fsdp *fsdp);
 int tess_name_compare(const void *a, const void *b);
 tess_status tess_units_append(tess_units *units, tess_unit *unit);
 /* Fail, in the name of `call`, unless the root is prepared and not summoned; and unless it also has
- * no open bracket. */
+ * no unit in a phase. */
 tess_status tess_fsdp_check_ready(const tess_fsdp *fsdp, const char *call);
 tess_status tess_fsdp_check_idle(const tess_fsdp *fsdp, const char *call);
 /* Fails with a message that names the unit and its state. */
@@ -213,7 +230,7 @@ tess_status tess_unit_grow(tess_unit *unit, tess_slot *slot, int64_t bytes);
 /* unit.c */
 void tess_unit_destroy(tess_unit *unit);
 /* The group for a reshard_after_forward above 1. Collective over the shard group. */
-tess_status tess_unit_connect_spread(tess_unit *unit);
+tess_status tess_unit_connect_post_forward(tess_unit *unit);
 /* tess_group_run, or the caller's replacement for it. */
 tess_status tess_unit_communicate(tess_unit *unit, tess_group *group, tess_stream *stream,
                                   const tess_collective *batch, int32_t count);
@@ -241,14 +258,14 @@ tess_status tess_unit_pack(const tess_unit *unit, tess_stream *stream, void *buf
 /* Starts gathering a sharded unit. A prefetch does so only if it disturbs nothing. */
 tess_status tess_weights_gather(tess_unit *unit, bool prefetch);
 tess_status tess_weights_await(tess_unit *unit);
-/* Gives up the whole parameters; tess_weights_spread keeps a smaller group's part of them. */
+/* Gives up the whole parameters; tess_weights_post_forward keeps a smaller group's part of them. */
 tess_status tess_weights_drop(tess_unit *unit);
-tess_status tess_weights_spread(tess_unit *unit);
+tess_status tess_weights_post_forward(tess_unit *unit);
 
 /* prefetch.c */
-/* Notes that the block's bracket has opened. */
-void tess_prefetch_note(tess_fsdp *fsdp, tess_block *block, tess_bracket bracket);
-tess_status tess_prefetch_after(tess_fsdp *fsdp, tess_block *block, tess_bracket bracket);
+/* Notes that the hook group's phase has begun. */
+void tess_prefetch_note(tess_fsdp *fsdp, tess_hook_group *group, tess_phase phase);
+tess_status tess_prefetch_after(tess_fsdp *fsdp, tess_hook_group *group, tess_phase phase);
 /* Ends the passes in progress. */
 void tess_prefetch_rewind(tess_fsdp *fsdp);
 
@@ -260,8 +277,17 @@ tess_status tess_grads_return_slot(tess_unit *unit, tess_stream *last_reader);
 tess_status tess_grads_drop(tess_unit *unit);
 /* Changes grads.scale, and with it the shard, on the compute stream. */
 tess_status tess_grads_rescale(tess_unit *unit, double scale);
+void tess_grads_advance(tess_unit *unit, tess_grad_event event);
+/* Whether some of the unit's gradients are at `stage`: UNSHARDED, PARTIAL or REDUCED. */
+static inline bool tess_grads_have(const tess_unit *unit, tess_grad_state stage) {
+    return (unit->grads.state & stage) != 0;
+}
 static inline bool tess_grads_held_back(const tess_unit *unit) {
-    return unit->grads.open || unit->grads.unreplicated;
+    return unit->grads.state != TESS_GRADS_NONE && unit->grads.state != TESS_GRADS_REDUCED;
+}
+/* Whether a sum in the shard starts from what is there. See Note [Summing in place twice]. */
+static inline bool tess_grads_continue(const tess_unit *unit) {
+    return tess_grads_have(unit, TESS_GRADS_REDUCED) && tess_rank_in(unit->replicate_group) == 0;
 }
 
 /* reduce.c */

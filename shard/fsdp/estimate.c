@@ -1,24 +1,24 @@
 /* A root's memory and traffic, from blueprints alone. */
-#include "shard/blueprint.h"
+#include "shard/fsdp/blueprint.h"
 
 #include <stdlib.h>
 
 typedef struct sketch {
     tess_blueprint plan;
     int32_t parent;  /* 1 + its index, or 0 */
-    int32_t leader;  /* the first unit of its block */
-    int32_t members; /* of a leader's block */
+    int32_t leader;  /* the first unit of its hook group */
+    int32_t members; /* of a leader's hook group */
 } sketch;
 
 static tess_status relate(sketch *units, int32_t index, const tess_unit_outline *outline) {
     sketch *unit = &units[index];
     if (outline->parent < 0 || outline->parent > index || outline->block < 0 ||
         outline->block > index)
-        return TESS_FAIL(TESS_ERR_ARGUMENT, "its parent or block is not an earlier outline");
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "its parent or `block` is not an earlier outline");
     unit->leader = outline->block ? units[outline->block - 1].leader : index;
     unit->parent = outline->block ? units[unit->leader].parent : outline->parent;
     if (unit->parent) unit->plan.level = units[unit->parent - 1].plan.level + 1;
-    unit->plan.lane = units[unit->leader].members++;
+    unit->plan.member = units[unit->leader].members++;
     unit->plan.tied = outline->tied != 0;
     return TESS_OK;
 }
@@ -71,14 +71,15 @@ static void add_memory(const tess_blueprint *plan, tess_fsdp_costs *costs) {
     if (demand.keeps_gathered) costs->arena_bytes += tess_max(demand.gather_bytes, 0);
     *(demand.keeps_gradient ? &costs->arena_bytes : &costs->unsynced_bytes) +=
         tess_max(demand.gradient_bytes, 0);
-    costs->arena_bytes += tess_max(demand.spread_bytes, 0);
+    costs->arena_bytes += tess_max(demand.post_forward_bytes, 0);
 }
 
-/* The last block to reshard in forward, which backward finds still gathered; -1 if none does. */
-static int32_t find_last_block(const sketch *units, int32_t count) {
+/* The last hook group to reshard in forward, which backward finds still gathered; -1 if none does.
+ */
+static int32_t find_last_group(const sketch *units, int32_t count) {
     int32_t last = -1;
     for (int32_t i = count - 1; i >= 0; i = units[i].parent - 1)
-        if (tess_blueprint_spread(&units[i].plan) != 1) last = units[i].leader;
+        if (tess_blueprint_post_forward_ranks(&units[i].plan) != 1) last = units[i].leader;
     return last;
 }
 
@@ -91,12 +92,13 @@ static void add_traffic(const tess_blueprint *plan, bool last, tess_fsdp_costs *
         if (i < plan->trainable_segments) grads += plan->segments[i].length;
     }
     /* A unit with a tied parameter is taken to have one other user. */
-    const int32_t spread = last ? 1 : tess_blueprint_spread(plan), uses = plan->tied ? 2 : 1;
+    const int32_t ranks = last ? 1 : tess_blueprint_post_forward_ranks(plan),
+                  uses = plan->tied ? 2 : 1;
     const int64_t gather = weights * (plan->shards - 1) * param_bytes;
     const int64_t regather =
-        spread > 1 ? plan->weights.whole / spread * (spread - 1) * param_bytes : gather;
+        ranks > 1 ? plan->weights.whole / ranks * (ranks - 1) * param_bytes : gather;
     const int32_t backward_uses = uses - plan->policy.sharded_in_backward;
-    costs->all_gather_bytes += spread == 1 ? gather : uses * gather + backward_uses * regather;
+    costs->all_gather_bytes += ranks == 1 ? gather : uses * gather + backward_uses * regather;
     costs->reduce_scatter_bytes += grads * (plan->shards - 1) * reduce_bytes;
     costs->all_reduce_bytes +=
         2 * (plan->grads.shard * reduce_bytes) * (plan->replicas - 1) / plan->replicas;
@@ -108,21 +110,21 @@ static tess_status add_up(sketch *units, int32_t count, const tess_fsdp_opts *ro
     for (int32_t i = 0; i < count; i++) tess_nesting_count(&nesting, &units[i].plan);
 
     for (int32_t i = 0; i < count; i++) tess_nesting_apply(&nesting, &units[i].plan);
-    const int32_t last = find_last_block(units, count);
+    const int32_t last = find_last_group(units, count);
 
     tess_arena_size arena = {0};
     tess_status status = TESS_OK;
-    for (int32_t i = 0, lane = 0; i < count && status == TESS_OK; i++) {
+    for (int32_t i = 0, pools = 0; i < count && status == TESS_OK; i++) {
         add_memory(&units[i].plan, costs);
         add_traffic(&units[i].plan, units[i].leader == last, costs);
-        status = tess_arena_size_add(&arena, &units[i].plan, root, &lane);
+        status = tess_arena_size_add(&arena, &units[i].plan, root, &pools);
     }
-    for (int32_t i = 0; i < arena.lane_count; i++)
-        costs->arena_bytes += arena.lanes[i].gather.bytes * arena.lanes[i].gather.slots +
-                              arena.lanes[i].gradient.bytes * arena.lanes[i].gradient.slots;
+    for (int32_t i = 0; i < arena.pools_count; i++)
+        costs->arena_bytes += arena.pools[i].gather.bytes * arena.pools[i].gather.slots +
+                              arena.pools[i].gradient.bytes * arena.pools[i].gradient.slots;
     costs->arena_bytes += arena.upload_bytes + arena.bounce_bytes;
     costs->host_bytes += arena.bounce_bytes;
-    free(arena.lanes);
+    free(arena.pools);
     return status;
 }
 

@@ -1,5 +1,5 @@
 /* From master shards to whole parameters, and back to nothing. */
-#include "shard/internal.h"
+#include "shard/fsdp/internal.h"
 
 static tess_status return_slot(tess_unit *unit) {
     tess_weights *weights = &unit->weights;
@@ -17,19 +17,21 @@ static tess_status return_slot(tess_unit *unit) {
 }
 
 tess_status tess_weights_drop(tess_unit *unit) {
-    unit->weights.spread_valid = false;
+    unit->weights.post_forward_valid = false;
     return return_slot(unit);
 }
 
-tess_status tess_weights_spread(tess_unit *unit) {
+tess_status tess_weights_post_forward(tess_unit *unit) {
     tess_weights *weights = &unit->weights;
-    const int64_t bytes = tess_blueprint_demand(&unit->plan).spread_bytes;
-    if (bytes >= 0 && !weights->spread_valid) {
-        if (!weights->spread.reserved) TESS_TRY(tess_unit_grow(unit, &weights->spread, bytes));
-        const void *part =
-            tess_element(weights->slot->data, TESS_U8, bytes * tess_rank_in(weights->spread_group));
-        TESS_TRY(tess_op_copy(tess_unit_compute(unit), weights->spread.data, part, (size_t)bytes));
-        weights->spread_valid = true;
+    const int64_t bytes = tess_blueprint_demand(&unit->plan).post_forward_bytes;
+    if (bytes >= 0 && !weights->post_forward_valid) {
+        if (!weights->post_forward.reserved)
+            TESS_TRY(tess_unit_grow(unit, &weights->post_forward, bytes));
+        const void *part = tess_element(weights->slot->data, TESS_U8,
+                                        bytes * tess_rank_in(weights->post_forward_group));
+        TESS_TRY(
+            tess_op_copy(tess_unit_compute(unit), weights->post_forward.data, part, (size_t)bytes));
+        weights->post_forward_valid = true;
     }
     return return_slot(unit);
 }
@@ -54,7 +56,7 @@ static tess_status borrow_slot(tess_unit *unit, bool prefetch) {
     const tess_demand demand = tess_blueprint_demand(&unit->plan);
     tess_slot *slot = NULL;
     if (!weights->own.reserved && !demand.keeps_gathered && !weights->keep_after_backward) {
-        slot = find_slot(&arena->lanes[unit->lane].gather, !prefetch);
+        slot = find_slot(&arena->pools[unit->pools].gather, !prefetch);
         if (!slot && prefetch) return TESS_OK;
         if (slot && slot->holder) TESS_TRY(return_slot(slot->holder));
     }
@@ -121,11 +123,11 @@ static tess_status gather_from_neighbours(tess_unit *unit, tess_stream *stream) 
     const tess_weights *weights = &unit->weights;
     const tess_collective gather = {.kind = TESS_ALL_GATHER,
                                     .dtype = unit->plan.policy.param_dtype,
-                                    .send = weights->spread.data,
+                                    .send = weights->post_forward.data,
                                     .recv = weights->slot->data,
                                     .numel = unit->plan.weights.whole /
-                                             tess_group_size(weights->spread_group)};
-    return tess_unit_communicate(unit, weights->spread_group, stream, &gather, 1);
+                                             tess_group_size(weights->post_forward_group)};
+    return tess_unit_communicate(unit, weights->post_forward_group, stream, &gather, 1);
 }
 
 tess_status tess_weights_gather(tess_unit *unit, bool prefetch) {
@@ -143,13 +145,14 @@ tess_status tess_weights_gather(tess_unit *unit, bool prefetch) {
     /* Note [A gather follows the compute stream]
      * It starts behind all the compute work enqueued so far. That covers the slot's last reader
      * and whatever wrote the master shard, and keeps a host that runs ahead from gathering early.
-     * All gathers share one stream, so each also starts after every lane's earlier ones. */
+     * All gathers share one stream, so each also starts after every pool's earlier ones. */
     tess_stream *stream = tess_unit_compute(unit);
     if (!local) TESS_TRY(tess_arena_switch(unit->root->arena, &stream, TESS_QUEUE_GATHER));
     tess_stream_range_begin(stream, prefetch ? "prefetch" : "unshard", unit->name);
     tess_failure first = {0};
-    tess_failure_keep_first(&first, weights->spread_valid ? gather_from_neighbours(unit, stream)
-                                                          : gather_from_shards(unit, stream));
+    tess_failure_keep_first(&first, weights->post_forward_valid
+                                        ? gather_from_neighbours(unit, stream)
+                                        : gather_from_shards(unit, stream));
     tess_stream_range_end(stream);
     weights->residence = local ? TESS_GATHERED : TESS_GATHERING;
     if (!local) tess_failure_keep_first(&first, tess_event_record(weights->gathered, stream));
@@ -175,7 +178,7 @@ tess_status tess_param_value(tess_param *param, tess_view *out) {
     tess_unit *unit = info->unit;
     if (unit->weights.users == 0 && !unit->weights.requested)
         return tess_error_wrap(
-            tess_unit_refuse(unit, __func__, "open a bracket that gathers it, or unshard it"),
+            tess_unit_refuse(unit, __func__, "begin a phase that gathers it, or unshard it"),
             "parameter '%s'", info->name);
     TESS_TRY(tess_weights_await(unit));
     const tess_dtype dtype = unit->plan.policy.param_dtype;

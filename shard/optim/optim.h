@@ -1,8 +1,9 @@
 /* The insides of an optimizer. */
-#ifndef TESS_SHARD_OPTIM_H
-#define TESS_SHARD_OPTIM_H
+#ifndef TESS_SHARD_OPTIM_OPTIM_H
+#define TESS_SHARD_OPTIM_OPTIM_H
 
-#include "shard/internal.h"
+#include "shard/fsdp/internal.h"
+#include "shard/optim/entries.h"
 
 /* The order of AdamW's slots. */
 enum { TESS_ADAM_AVERAGE, TESS_ADAM_SQUARES, TESS_ADAM_STEP };
