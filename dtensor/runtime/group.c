@@ -233,3 +233,11 @@ tess_status tess_group_host_all_reduce(tess_group *group, double *values, int32_
     for (int32_t i = 0; op == TESS_AVG && i < count; i++) values[i] /= group->control.size;
     return TESS_OK;
 }
+
+bool tess_group_on_one_host(const tess_group *group) {
+    const int32_t *hosts = group->control.context->hosts;
+    for (int32_t i = 1; i < group->control.size; i++) {
+        if (hosts[group->ranks[i]] != hosts[group->ranks[0]]) return false;
+    }
+    return true;
+}

@@ -23,18 +23,11 @@ void tess_group_free_all(tess_context *context);
 /* group.c: makes context->world. Collective over the context. */
 tess_status tess_group_create_world(tess_context *context);
 
-/* stream.c: the stream's innermost range, or one of NULLs. */
-tess_range tess_stream_range(const tess_stream *stream);
+/* stream.c */
 void tess_stream_free(tess_stream *stream);
 
-/* trace.c. Opening and closing are collective over the context, and closing writes the file. A mark
- * begins a span on the stream, or ends one if `phase` is NULL. */
+/* trace.c. Opening and closing are collective over the context, and closing writes the file. */
 tess_status tess_trace_open(tess_context *context);
 tess_status tess_trace_close(tess_context *context);
-void tess_trace_add_mark(tess_stream *stream, const char *phase, const char *subject);
-
-static inline void tess_trace_mark(tess_stream *stream, const char *phase, const char *subject) {
-    if (stream->context->trace) tess_trace_add_mark(stream, phase, subject);
-}
 
 #endif

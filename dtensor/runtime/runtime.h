@@ -88,6 +88,7 @@ struct tess_context {
     bool mpi_threads;               /* any thread may call MPI */
 
     int64_t stage_bytes; /* how much of a large tensor a redistribution moves at a time */
+    int64_t tp_chunks;   /* TESSERA_TP_CHUNKS, or 0 */
 
     tess_stream *compute, *streams;
     tess_group *world, *groups;
@@ -128,6 +129,17 @@ tess_status tess_stream_adopt(tess_context *context, const char *name, tess_stre
 tess_status tess_stream_poison(tess_stream *stream, void *data, size_t bytes);
 
 tess_status tess_event_create_timed(tess_context *context, tess_event **out);
+
+/* The stream's innermost range, or one of NULLs. */
+tess_range tess_stream_range(const tess_stream *stream);
+
+/* In a traced context, begins a span on the stream, or ends one if `phase` is NULL. */
+void tess_trace_add_mark(tess_stream *stream, const char *phase, const char *subject);
+static inline void tess_trace_mark(tess_stream *stream, const char *phase, const char *subject) {
+    if (stream->context->trace) tess_trace_add_mark(stream, phase, subject);
+}
+
+bool tess_group_on_one_host(const tess_group *group);
 
 /* "all-gather", "reduce-scatter" and so on. */
 const char *tess_collective_name(tess_collective_kind kind);

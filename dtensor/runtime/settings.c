@@ -6,6 +6,7 @@
 #include <strings.h>
 
 #define MAX_THREADS 4096
+#define MAX_TP_CHUNKS 1024
 
 static const char *variable(const char *name) {
     const char *text = getenv(name);
@@ -74,6 +75,9 @@ tess_status tess_settings_load(tess_context *context, const tess_context_opts *o
     TESS_TRY(TESS_IMPORT(tess_context_opts, &loaded, opts));
     TESS_TRY(check_ranges(&loaded));
     TESS_TRY(read_environment(&loaded));
+    double chunks = 0;
+    TESS_TRY(read_number("TESSERA_TP_CHUNKS", MAX_TP_CHUNKS, true, &chunks));
+    context->tp_chunks = (int64_t)chunks;
     TESS_TRY(tess_string_copy(loaded.delay_stream, &context->delay_stream));
     TESS_TRY(tess_string_copy(loaded.trace_path, &context->trace_path));
     loaded.delay_stream = context->delay_stream;

@@ -1,283 +1,310 @@
-/* Column- and row-parallel linear layers. Each call checks all its arguments before it enqueues. */
-#include "dtensor/tp/tp.h"
+/* Column- and row-parallel linear layers.
+ *
+ * A pass either gathers an outer activation and multiplies it, or multiplies and sums the result
+ * over ranks. Both go a chunk of tokens at a time: the side stream moves one chunk while the
+ * layer's own stream multiplies another. Every call ends with its stream behind the side stream. */
+#include "dtensor/tp/linear.h"
 
-typedef struct result {
-    tess_rows rows;
-    bool wanted, add;
-} result;
+typedef tess_linear_call layer;
+typedef tess_linear_result result;
 
-typedef struct argument {
-    const tess_tensor *tensor;
-    const char *name;
-    bool written;
-} argument;
-
-/* A backward pass has three operands and three results. */
-#define MAX_ARGUMENTS 6
-
-/* One call's checked arguments. */
-typedef struct layer {
-    const tess_tp *tp;
-    tess_tp_linear args;
-    bool is_column;
-    tess_dtype dtype;
-    int64_t tokens, outputs, inputs; /* the features are this rank's */
-    tess_rows weight, bias, input, output_grad;
-    result output, input_grad, weight_grad, bias_grad;
-    argument used[MAX_ARGUMENTS];
-    int32_t used_count;
-} layer;
-
-/* The layer's two sides: a column layer's input is outer, and a row layer's output. */
-typedef enum side { INPUT_SIDE, OUTPUT_SIDE } side;
-
-static bool communicates(const layer *l) {
-    return !l->args.local && l->tp->size > 1;
+static tess_matrix matrix_of(tess_rows rows, bool transposed) {
+    return (tess_matrix){rows.data, rows.dtype, transposed, tess_rows_stride(rows), 0};
 }
 
-static tess_status open_layer(layer *l, tess_tp *tp, const tess_tp_linear *args, bool is_column) {
-    if (!tp || !args) return TESS_FAIL(TESS_ERR_ARGUMENT, "%s is NULL", tp ? "args" : "tp");
-    *l = (layer){.tp = tp, .is_column = is_column, .tokens = TESS_ANY_SIZE};
-    TESS_TRY(TESS_IMPORT(tess_tp_linear, &l->args, args));
-    TESS_TRY(tess_reserved_check(l->args.reserved, "tess_tp_linear"));
-    TESS_TRY(tess_tp_check_weight(tp, l->args.weight, is_column ? 0 : 1));
-    if (!is_column && tess_tp_replicates_parts(tp, &l->args.weight->layout)) {
-        return TESS_FAIL(TESS_ERR_ARGUMENT, "the sum over ranks would repeat a replicated part");
-    }
-    const tess_tensor *weight = &l->args.weight->local;
-    l->dtype = weight->dtype;
-    l->outputs = weight->shape.dims[0];
-    l->inputs = weight->shape.dims[1];
-    return TESS_OK;
-}
-
-/* Notes a checked argument. A product would silently read what it has overwritten, so a result
- * shares no memory with the others. */
-static tess_status use(layer *l, argument added) {
-    for (const argument *other = l->used; other < l->used + l->used_count; other++) {
-        if ((added.written || other->written) &&
-            tess_tensors_overlap(added.tensor, other->tensor)) {
-            return TESS_FAIL(TESS_ERR_ARGUMENT, "%s overlaps %s", added.name, other->name);
-        }
-    }
-    l->used[l->used_count++] = added;
-    return TESS_OK;
-}
-
-static tess_status check_param(layer *l, const tess_dtensor *param, int64_t count, int64_t width,
-                               const char *what, tess_rows *out) {
-    TESS_TRY(tess_dtensor_check_storage(param, what));
-    TESS_TRY(tess_tp_rows(l->tp, &param->local, count, width, what, out));
-    return use(l, (argument){&param->local, what, false});
-}
-
-/* A plainly sharded bias has the right length for a fused weight, but other features. */
-static tess_status check_bias_cut(const layer *l) {
-    const tess_dtensor *weight = l->args.weight, *bias = l->args.bias;
-    if (!l->is_column || bias->layout.shape.ndim != 1) return TESS_OK;
-    for (int64_t i = 0; i < weight->sharded.piece_count; i++) {
-        const tess_box *rows = &weight->pieces[i].box;
-        for (int64_t j = 0; j < bias->sharded.piece_count; j++) {
-            /* Wherever the two pieces meet in their buffers, they are at the same feature. */
-            const tess_box *entries = &bias->pieces[j].box;
-            const int64_t row = rows->offset / rows->stride[0], entry = entries->offset;
-            const bool meet = row < entry + entries->size[0] && entry < row + rows->size[0];
-            if (!meet || rows->start[0] - row == entries->start[0] - entry) continue;
-            return TESS_FAIL(TESS_ERR_ARGUMENT,
-                             "the bias is not cut like the weight's rows: give it the same "
-                             "placement and parts");
-        }
-    }
-    return TESS_OK;
-}
-
-/* The first activation that is checked sets the token count, so it must have every token. */
-static tess_status check_activation(layer *l, const tess_tensor *tensor, side on, const char *what,
-                                    tess_rows *out) {
-    const int64_t width = on == INPUT_SIDE ? l->inputs : l->outputs;
-    if (communicates(l) && l->is_column == (on == INPUT_SIDE)) {
-        return tess_tp_outer_rows(l->tp, tensor, l->tokens, width, what, out);
-    }
-    TESS_TRY(tess_tp_rows(l->tp, tensor, l->tokens, width, what, out));
-    l->tokens = out->count;
-    return TESS_OK;
-}
-
-static tess_status check_operand(layer *l, const tess_tensor *tensor, side on, const char *what,
-                                 tess_rows *out) {
-    TESS_TRY(check_activation(l, tensor, on, what, out));
-    if (out->dtype == l->dtype) return use(l, (argument){tensor, what, false});
-    return TESS_FAIL(TESS_ERR_ARGUMENT, "%s is %s, but the weight is %s", what,
-                     tess_dtype_name(out->dtype), tess_dtype_name(l->dtype));
-}
-
-static tess_status accept_result(layer *l, tess_tp_result given, const char *what, result *out) {
-    TESS_TRY(tess_reserved_check(given.reserved, what));
-    TESS_TRY(use(l, (argument){given.tensor, what, true}));
-    out->wanted = true;
-    out->add = given.add != 0;
-    if (out->rows.dtype == l->dtype || out->rows.dtype == TESS_F32) return TESS_OK;
-    return TESS_FAIL(TESS_ERR_ARGUMENT, "%s is %s, expected f32 or the weight's %s", what,
-                     tess_dtype_name(out->rows.dtype), tess_dtype_name(l->dtype));
-}
-
-static tess_status check_result(layer *l, tess_tp_result given, side on, const char *what,
-                                result *out) {
-    TESS_TRY(check_activation(l, given.tensor, on, what, &out->rows));
-    return accept_result(l, given, what, out);
-}
-
-static tess_status check_param_grad(layer *l, tess_tp_result given, int64_t count, int64_t width,
-                                    const char *what, result *out) {
-    if (!given.tensor) return TESS_OK;
-    TESS_TRY(tess_tp_rows(l->tp, given.tensor, count, width, what, &out->rows));
-    return accept_result(l, given, what, out);
-}
-
-static tess_status check_forward(layer *l) {
-    const tess_tp_linear *args = &l->args;
-    TESS_TRY(check_param(l, args->weight, l->outputs, l->inputs, "weight", &l->weight));
-    if (args->bias) TESS_TRY(check_param(l, args->bias, 1, l->outputs, "bias", &l->bias));
-    if (args->bias) TESS_TRY(check_bias_cut(l));
-    if (l->is_column) TESS_TRY(check_result(l, args->output, OUTPUT_SIDE, "output", &l->output));
-    TESS_TRY(check_operand(l, args->input, INPUT_SIDE, "input", &l->input));
-    if (l->is_column) return TESS_OK;
-    return check_result(l, args->output, OUTPUT_SIDE, "output", &l->output);
-}
-
-static tess_status check_backward(layer *l) {
-    const tess_tp_linear *args = &l->args;
-    if (l->is_column) {
-        TESS_TRY(check_operand(l, args->output_grad, OUTPUT_SIDE, "output_grad", &l->output_grad));
-    }
-    if (args->input_grad.tensor) {
-        TESS_TRY(check_param(l, args->weight, l->outputs, l->inputs, "weight", &l->weight));
-        TESS_TRY(check_result(l, args->input_grad, INPUT_SIDE, "input_grad", &l->input_grad));
-    }
-    /* Without input_grad, only the input tells a row layer how many tokens there are. */
-    if (args->weight_grad.tensor || l->tokens == TESS_ANY_SIZE) {
-        TESS_TRY(check_operand(l, args->input, INPUT_SIDE, "input", &l->input));
-    }
-    if (!l->is_column) {
-        TESS_TRY(check_operand(l, args->output_grad, OUTPUT_SIDE, "output_grad", &l->output_grad));
-    }
-    TESS_TRY(check_param_grad(l, args->weight_grad, l->outputs, l->inputs, "weight_grad",
-                              &l->weight_grad));
-    return check_param_grad(l, args->bias_grad, 1, l->outputs, "bias_grad", &l->bias_grad);
-}
-
-static tess_status check_call(layer *l, tess_tp *tp, const tess_tp_linear *args,
-                              tess_tp_style style, tess_status (*check_pass)(layer *),
-                              const char *call) {
-    tess_status status = open_layer(l, tp, args, style == TESS_TP_COLUMN);
-    if (status == TESS_OK) status = check_pass(l);
-    if (status != TESS_OK) tess_error_wrap(status, "%s", call);
+/* Every product of the layers. */
+static tess_status multiply(const layer *l, tess_gemm gemm) {
+    gemm.struct_size = sizeof gemm;
+    tess_stream *stream = l->tp->stream;
+    if (l->communicates) tess_trace_mark(stream, "product", NULL);
+    const tess_status status = tess_op_gemm(stream, &gemm);
+    if (l->communicates) tess_trace_mark(stream, NULL, NULL);
     return status;
 }
 
-typedef enum product_form { A_B, A_BT, AT_B } product_form; /* T marks the transposed operand */
+static size_t staging_bytes(tess_device device, tess_rows rows) {
+    const tess_rows padded = tess_rows_padded(rows);
+    const bool aligned = !padded.padding && (uintptr_t)rows.data % TESS_ROW_ALIGNMENT_BYTES == 0;
+    return aligned || device != TESS_DEVICE_CUDA ? 0 : tess_rows_bytes(padded);
+}
 
-static tess_status multiply(const layer *l, tess_rows c, bool add, product_form form, tess_rows a,
-                            tess_rows b) {
-    const tess_gemm gemm =
-        TESS_GEMM(.m = c.count, .n = c.width, .k = form == AT_B ? a.count : a.width,
-                  .a = {a.data, a.dtype, form == AT_B}, .b = {b.data, b.dtype, form == A_BT},
-                  .c = {c.data, c.dtype}, .accumulate = add);
-    return tess_op_gemm(l->tp->stream, &gemm);
+size_t tess_tp_linear_workspace_bytes(tess_device device, const tess_tensor *matrix) {
+    if (!matrix || matrix->shape.ndim != 2 || tess_dtype_bytes(matrix->dtype) == 0) return 0;
+    const int64_t *dims = matrix->shape.dims;
+    return staging_bytes(device, (tess_rows){matrix->data, matrix->dtype, dims[0], dims[1], 0});
+}
+
+/* Where products find a weight or its gradient: in place, or aligned in the workspace. */
+static tess_rows staged(const layer *l, tess_rows rows) {
+    const size_t bytes = staging_bytes(tess_context_device(l->tp->stream->context), rows);
+    if (!l->args.padded || bytes == 0 || bytes > l->args.workspace_bytes) return rows;
+    rows.data = l->args.workspace;
+    return tess_rows_padded(rows);
+}
+
+static tess_status copy_rows(const layer *l, tess_stream *stream, tess_rows to, tess_rows from,
+                             bool add) {
+    if (to.data == from.data) return TESS_OK;
+    const tess_strided walk = {
+        2, 0, 0, {to.count, to.width}, {tess_rows_stride(to), 1}, {tess_rows_stride(from), 1}};
+    const tess_copy_args args = {to.data, from.data, to.dtype, from.dtype, walk, add};
+    return tess_tp_kernels(l->tp)->copy(stream, &args);
+}
+
+/* An activation of every token: in order, or chunk after chunk as a workspace has them. */
+typedef struct activation {
+    tess_rows rows;
+    bool by_chunk;
+} activation;
+
+/* A chunk's rows from slot `first` on, as a batch of matrices. */
+static tess_matrix slots_of(activation of, tess_tp_chunk chunk, int64_t first) {
+    const int64_t start = of.by_chunk ? chunk.slots * chunk.first : chunk.first;
+    const int64_t step = of.by_chunk ? chunk.count : chunk.slot_tokens;
+    tess_matrix matrix = matrix_of(of.rows, false);
+    matrix.data =
+        tess_element(matrix.data, matrix.dtype, (start + first * step) * matrix.row_stride);
+    matrix.batch_stride = step * matrix.row_stride;
+    return matrix;
+}
+
+/* to (+)= from * weight, token by token. */
+typedef struct product {
+    activation from, to;
+    tess_matrix weight;
+    bool add;
+} product;
+
+/* The product that gives the output or the input's gradient. Stages the weight. */
+static tess_status open_product(const layer *l, tess_linear_pass pass, product *out) {
+    const bool forward = pass == TESS_LINEAR_FORWARD;
+    const result *to = forward ? &l->output : &l->input_grad;
+    const tess_rows weight = staged(l, l->weight);
+    *out = (product){{forward ? l->input : l->output_grad, false},
+                     {to->rows, false},
+                     matrix_of(weight, forward != l->transposed),
+                     to->add};
+    return copy_rows(l, l->tp->stream, weight, l->weight, false);
+}
+
+static tess_status multiply_slots(const layer *l, const product *p, tess_tp_chunk chunk,
+                                  int64_t first, int64_t slots, int64_t rows) {
+    if (slots == 0 || rows <= 0) return TESS_OK;
+    return multiply(l, (tess_gemm){.m = rows,
+                                   .n = p->to.rows.width,
+                                   .k = p->from.rows.width,
+                                   .a = slots_of(p->from, chunk, first),
+                                   .b = p->weight,
+                                   .c = slots_of(p->to, chunk, first),
+                                   .batch = slots,
+                                   .accumulate = p->add});
+}
+
+static bool is_whole(tess_tp_chunk chunk) {
+    return chunk.count == chunk.slot_tokens;
+}
+
+static tess_status multiply_whole(const layer *l, const product *p) {
+    return multiply_slots(l, p, (tess_tp_chunk){1, l->tokens, 0, l->tokens}, 0, 1, l->tokens);
+}
+
+/* The slots that fill the chunk are one batch, and the next may have a few rows of it. */
+static tess_status multiply_chunk(const layer *l, const product *p, tess_tp_chunk chunk) {
+    if (is_whole(chunk)) return multiply_whole(l, p);
+    const int64_t after = l->tokens - chunk.first;
+    const int64_t full = (after - chunk.count + chunk.slot_tokens) / chunk.slot_tokens;
+    TESS_TRY(multiply_slots(l, p, chunk, 0, full, chunk.count));
+    return multiply_slots(l, p, chunk, full, 1, after - full * chunk.slot_tokens);
+}
+
+static tess_status multiply_locally(const layer *l, tess_linear_pass pass) {
+    product p;
+    TESS_TRY(open_product(l, pass, &p));
+    return multiply_whole(l, &p);
 }
 
 static tess_status add_bias(const layer *l) {
     if (!l->args.bias) return TESS_OK;
     const tess_rows *y = &l->output.rows;
     const tess_bias_args args = {y->data,  l->bias.data, y->dtype, l->bias.dtype,
-                                 y->count, y->width,     false};
+                                 y->count, y->width,     false,    y->padding};
     return tess_tp_kernels(l->tp)->bias_forward(l->tp->stream, &args);
 }
 
-/* Both operands hold every token. */
+static tess_status weight_grad(const layer *l, tess_rows dy, tess_rows x) {
+    const result *dw = &l->weight_grad;
+    const tess_rows to = staged(l, dw->rows);
+    /* Adding a staged product afterwards saves a pass, but would round 16 bits twice. */
+    const bool add_after = dw->add && to.data != dw->rows.data && to.dtype == TESS_F32;
+    const bool accumulate = dw->add && !add_after;
+    if (accumulate) TESS_TRY(copy_rows(l, l->tp->stream, to, dw->rows, false));
+    TESS_TRY(multiply(l, (tess_gemm){.m = to.count,
+                                     .n = to.width,
+                                     .k = l->tokens,
+                                     .a = matrix_of(l->transposed ? x : dy, true),
+                                     .b = matrix_of(l->transposed ? dy : x, false),
+                                     .c = matrix_of(to, false),
+                                     .accumulate = accumulate}));
+    return copy_rows(l, l->tp->stream, dw->rows, to, add_after);
+}
+
+/* Both operands hold every token, in order. */
 static tess_status param_grads(const layer *l, tess_rows dy, tess_rows x) {
-    const result *dw = &l->weight_grad, *db = &l->bias_grad;
-    if (dw->wanted) TESS_TRY(multiply(l, dw->rows, dw->add, AT_B, dy, x));
+    const result *db = &l->bias_grad;
+    if (l->weight_grad.wanted) TESS_TRY(weight_grad(l, dy, x));
     if (!db->wanted) return TESS_OK;
     const tess_bias_args args = {dy.data,  db->rows.data, dy.dtype, db->rows.dtype,
-                                 dy.count, dy.width,      db->add};
+                                 dy.count, dy.width,      db->add,  dy.padding};
     return tess_tp_kernels(l->tp)->bias_backward(l->tp->stream, &args);
 }
 
-/* A backward pass in which no result needs other ranks, given every token of the output's gradient.
- */
-static tess_status local_backward(const layer *l, tess_rows dy) {
-    const result *dx = &l->input_grad;
-    if (dx->wanted) TESS_TRY(multiply(l, dx->rows, dx->add, A_B, dy, l->weight));
-    return param_grads(l, dy, l->input);
-}
-
-static tess_status all_tokens(const layer *l, tess_rows outer, tess_rows *all) {
-    *all = outer;
-    if (!communicates(l)) return TESS_OK;
-    return tess_tp_gather_rows(l->tp, l->tp->stream, outer, l->tokens, all);
-}
-
-tess_status tess_tp_column_forward(tess_tp *tp, const tess_tp_linear *args) {
-    layer l;
-    TESS_TRY(check_call(&l, tp, args, TESS_TP_COLUMN, check_forward, __func__));
-    tess_rows x;
-    TESS_TRY(all_tokens(&l, l.input, &x));
-    TESS_TRY(multiply(&l, l.output.rows, l.output.add, A_BT, x, l.weight));
-    return add_bias(&l);
+/* A backward pass in which no result needs other ranks. */
+static tess_status local_backward(const layer *l) {
+    if (l->input_grad.wanted) TESS_TRY(multiply_locally(l, TESS_LINEAR_BACKWARD));
+    return param_grads(l, l->output_grad, l->input);
 }
 
 /* Makes later work on `waiter` follow what is now on `leader`. */
 static tess_status follow(const tess_tp *tp, tess_stream *waiter, tess_stream *leader) {
+    if (waiter == leader) return TESS_OK;
     TESS_TRY(tess_event_record(tp->handoff, leader));
     return tess_stream_wait(waiter, tp->handoff);
 }
 
-/* The side stream gathers the input while the input's gradient is multiplied out, and then sums
- * that gradient while the weight's is. The two use different halves of the workspace. */
-static tess_status overlapped_backward(const layer *l) {
+/* Copies a gathered chunk to its places among all tokens, in the other half of the workspace. */
+static tess_status put_in_order(const layer *l, activation gathered, tess_tp_chunk chunk) {
+    const activation ordered = {
+        {l->tp->gathered, gathered.rows.dtype, 0, gathered.rows.width, gathered.rows.padding},
+        false};
+    const tess_matrix to = slots_of(ordered, chunk, 0), from = slots_of(gathered, chunk, 0);
+    const int64_t numel = from.batch_stride;
+    return copy_rows(l, l->tp->side_stream,
+                     (tess_rows){to.data, to.dtype, chunk.slots, numel, to.batch_stride - numel},
+                     (tess_rows){from.data, from.dtype, chunk.slots, numel, 0}, false);
+}
+
+/* The product of a scattered activation. If `keep`, tp->gathered then holds it in order. */
+static tess_status gather_and_multiply(const layer *l, tess_linear_pass pass, bool keep) {
     const tess_tp *tp = l->tp;
-    const bool gathers = tp->chunked && l->weight_grad.wanted;
+    const tess_rows outer = pass == TESS_LINEAR_FORWARD ? l->input : l->output_grad;
+    tess_tp_chunk chunk = tess_tp_first_chunk(tp, outer, l->tokens);
+    tess_stream *carrier = is_whole(chunk) ? tp->stream : tp->side_stream;
+    void *workspace = is_whole(chunk) ? tp->gathered : tp->terms;
+    TESS_TRY(follow(tp, carrier, tp->stream));
+    TESS_TRY(tess_tp_gather_chunk(tp, carrier, outer, chunk, workspace));
+    product p;
+    TESS_TRY(open_product(l, pass, &p));
+    p.from.rows.data = workspace;
+    p.from.by_chunk = true;
+    if (is_whole(chunk)) return multiply_whole(l, &p);
+    for (; chunk.count > 0; chunk = tess_tp_next_chunk(chunk)) {
+        /* The next gather is issued first, since a wait or a product may block the host. */
+        const tess_tp_chunk next = tess_tp_next_chunk(chunk);
+        TESS_TRY(tess_event_record(tp->handoff, carrier));
+        if (next.count > 0) TESS_TRY(tess_tp_gather_chunk(tp, carrier, outer, next, workspace));
+        if (keep) TESS_TRY(put_in_order(l, p.from, chunk));
+        TESS_TRY(tess_stream_wait(tp->stream, tp->handoff));
+        TESS_TRY(multiply_chunk(l, &p, chunk));
+    }
+    return keep ? follow(tp, tp->stream, carrier) : TESS_OK;
+}
+
+/* A product that is summed over ranks. If `more_to_do`, the sum is left running on the side stream.
+ */
+static tess_status multiply_and_sum(const layer *l, tess_linear_pass pass, bool more_to_do) {
+    const tess_tp *tp = l->tp;
+    product p;
+    TESS_TRY(open_product(l, pass, &p));
+    const tess_tp_sum sum = tess_tp_sum_begin(tp, p.to.rows, l->tokens, p.add);
+    p.to = (activation){sum.terms, true};
+    p.add = sum.accumulate;
+    tess_tp_chunk chunk = tess_tp_first_chunk(tp, sum.outer, l->tokens);
+    tess_stream *carrier = is_whole(chunk) && !more_to_do ? tp->stream : tp->side_stream;
+    for (; chunk.count > 0; chunk = tess_tp_next_chunk(chunk)) {
+        TESS_TRY(multiply_chunk(l, &p, chunk));
+        TESS_TRY(follow(tp, carrier, tp->stream));
+        TESS_TRY(tess_tp_sum_chunk(tp, carrier, &sum, chunk));
+    }
+    return more_to_do ? TESS_OK : follow(tp, tp->stream, carrier);
+}
+
+static tess_status column_forward(const layer *l) {
+    const bool gathers = l->communicates && l->tp->scattered;
+    TESS_TRY(gathers ? gather_and_multiply(l, TESS_LINEAR_FORWARD, false)
+                     : multiply_locally(l, TESS_LINEAR_FORWARD));
+    return add_bias(l);
+}
+
+/* The side stream gathers the input while the input's gradient is multiplied out, and goes on
+ * summing that gradient while the weight's is. The two use different halves of the workspace. */
+static tess_status column_backward(const layer *l) {
+    if (!l->communicates) return local_backward(l);
+    const tess_tp *tp = l->tp;
+    const bool gathers = tp->scattered && l->weight_grad.wanted;
     tess_rows x = l->input;
     if (gathers) {
         TESS_TRY(follow(tp, tp->side_stream, tp->stream));
         TESS_TRY(tess_tp_gather_rows(tp, tp->side_stream, l->input, l->tokens, &x));
+        TESS_TRY(tess_event_record(tp->input_gathered, tp->side_stream));
     }
-    const result *dx = &l->input_grad;
-    const tess_tp_sum sum = tess_tp_sum_begin(tp, dx->rows, l->tokens, dx->add);
-    if (dx->wanted) {
-        TESS_TRY(multiply(l, sum.terms, sum.accumulate, A_B, l->output_grad, l->weight));
-        TESS_TRY(follow(tp, tp->side_stream, tp->stream));
-    }
-    if (gathers) TESS_TRY(follow(tp, tp->stream, tp->side_stream));
-    if (dx->wanted) TESS_TRY(tess_tp_sum_end(tp, tp->side_stream, &sum));
+    if (l->input_grad.wanted) TESS_TRY(multiply_and_sum(l, TESS_LINEAR_BACKWARD, true));
+    if (gathers) TESS_TRY(tess_stream_wait(tp->stream, tp->input_gathered));
     TESS_TRY(param_grads(l, l->output_grad, x));
-    return dx->wanted ? follow(tp, tp->stream, tp->side_stream) : TESS_OK;
+    return l->input_grad.wanted ? follow(tp, tp->stream, tp->side_stream) : TESS_OK;
+}
+
+static tess_status row_forward(const layer *l) {
+    TESS_TRY(l->communicates ? multiply_and_sum(l, TESS_LINEAR_FORWARD, false)
+                             : multiply_locally(l, TESS_LINEAR_FORWARD));
+    /* Of the terms of a sum, one carries the bias. */
+    return l->communicates || l->tp->rank == 0 ? add_bias(l) : TESS_OK;
+}
+
+static tess_status row_backward(const layer *l) {
+    const tess_tp *tp = l->tp;
+    tess_rows dy = l->output_grad;
+    if (!l->communicates || !tp->scattered) return local_backward(l);
+    if (l->input_grad.wanted) {
+        const bool keep = l->weight_grad.wanted || l->bias_grad.wanted;
+        TESS_TRY(gather_and_multiply(l, TESS_LINEAR_BACKWARD, keep));
+        dy.data = tp->gathered;
+        dy.count = l->tokens;
+    } else {
+        TESS_TRY(tess_tp_gather_rows(tp, tp->stream, dy, l->tokens, &dy));
+    }
+    return param_grads(l, dy, l->input);
+}
+
+/* The side stream takes the caller's range, so that traces and time-outs name the layer. */
+static tess_status run(const layer *l, tess_status (*pass)(const layer *)) {
+    const tess_range range = tess_stream_range(l->tp->stream);
+    if (!l->communicates || !range.phase) return pass(l);
+    tess_stream_range_begin(l->tp->side_stream, range.phase, range.subject);
+    const tess_status status = pass(l);
+    tess_stream_range_end(l->tp->side_stream);
+    return status;
+}
+
+tess_status tess_tp_column_forward(tess_tp *tp, const tess_tp_linear *args) {
+    layer l;
+    TESS_TRY(tess_linear_check(&l, tp, args, TESS_TP_COLUMN, TESS_LINEAR_FORWARD, __func__));
+    return run(&l, column_forward);
 }
 
 tess_status tess_tp_column_backward(tess_tp *tp, const tess_tp_linear *args) {
     layer l;
-    TESS_TRY(check_call(&l, tp, args, TESS_TP_COLUMN, check_backward, __func__));
-    return communicates(&l) ? overlapped_backward(&l) : local_backward(&l, l.output_grad);
+    TESS_TRY(tess_linear_check(&l, tp, args, TESS_TP_COLUMN, TESS_LINEAR_BACKWARD, __func__));
+    return run(&l, column_backward);
 }
 
 tess_status tess_tp_row_forward(tess_tp *tp, const tess_tp_linear *args) {
     layer l;
-    TESS_TRY(check_call(&l, tp, args, TESS_TP_ROW, check_forward, __func__));
-    if (!communicates(&l)) {
-        TESS_TRY(multiply(&l, l.output.rows, l.output.add, A_BT, l.input, l.weight));
-        return tp->rank == 0 ? add_bias(&l) : TESS_OK; /* one term of the sum carries it */
-    }
-    const tess_tp_sum sum = tess_tp_sum_begin(tp, l.output.rows, l.tokens, l.output.add);
-    TESS_TRY(multiply(&l, sum.terms, sum.accumulate, A_BT, l.input, l.weight));
-    TESS_TRY(tess_tp_sum_end(tp, tp->stream, &sum));
-    return add_bias(&l);
+    TESS_TRY(tess_linear_check(&l, tp, args, TESS_TP_ROW, TESS_LINEAR_FORWARD, __func__));
+    return run(&l, row_forward);
 }
 
 tess_status tess_tp_row_backward(tess_tp *tp, const tess_tp_linear *args) {
     layer l;
-    TESS_TRY(check_call(&l, tp, args, TESS_TP_ROW, check_backward, __func__));
-    tess_rows dy;
-    TESS_TRY(all_tokens(&l, l.output_grad, &dy));
-    return local_backward(&l, dy);
+    TESS_TRY(tess_linear_check(&l, tp, args, TESS_TP_ROW, TESS_LINEAR_BACKWARD, __func__));
+    return run(&l, row_backward);
 }

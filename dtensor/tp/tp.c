@@ -2,6 +2,9 @@
 
 #include <stdlib.h>
 
+/* Only the first or the last chunk's collective is exposed, so more chunks gain little. */
+#define DEFAULT_CHUNKS 4
+
 static bool is_compute_type(tess_dtype dtype) {
     return dtype == TESS_F32 || dtype == TESS_BF16 || dtype == TESS_F16;
 }
@@ -20,12 +23,28 @@ static tess_status allocate_workspace(tess_tp *tp, const tess_tp_opts *opts) {
         TESS_SHAPE(tp->size, tess_ceil_div(opts->max_tokens, tp->size), opts->max_width);
     int64_t numel = 0;
     TESS_TRY(tess_shape_check(&shape, "the workspace for max_tokens and max_width", &numel));
-    if (!tp->chunked) return TESS_OK;
+    if (!tp->scattered) return TESS_OK;
 
     tess_context *context = tess_group_context(tp->group);
-    tp->workspace_bytes = (size_t)numel * tess_dtype_bytes(dtype);
+    const tess_rows rows = {NULL, dtype, numel / opts->max_width, opts->max_width, 0};
+    tp->workspace_bytes = tess_rows_bytes(tess_rows_padded(rows));
     TESS_TRY(tess_memory_alloc(context, TESS_MEMORY_DEVICE, tp->workspace_bytes, &tp->gathered));
     return tess_memory_alloc(context, TESS_MEMORY_DEVICE, tp->workspace_bytes, &tp->terms);
+}
+
+/* By default a chunk is large enough for an efficient product, and for its collective to outlast
+ * the launch. CPU ranks on one host copy and sum with the cores that multiply, so gain nothing. */
+static tess_status choose_chunks(tess_tp *tp, int64_t asked) {
+    const tess_context *context = tess_group_context(tp->group);
+    if (asked < 0) return TESS_FAIL(TESS_ERR_ARGUMENT, "tess_tp_opts.chunks is negative");
+    tp->most_chunks = asked ? asked : context->tp_chunks;
+    tp->least_chunk_tokens = tp->least_chunk_bytes = 1;
+    if (tp->most_chunks) return TESS_OK;
+    const bool on_gpu = tess_context_device(context) == TESS_DEVICE_CUDA;
+    tp->most_chunks = on_gpu || !tess_group_on_one_host(tp->group) ? DEFAULT_CHUNKS : 1;
+    tp->least_chunk_tokens = on_gpu ? 1024 : 128;
+    tp->least_chunk_bytes = on_gpu ? 4 << 20 : 128 << 10;
+    return TESS_OK;
 }
 
 static tess_status prepare(tess_mesh *slice, const tess_tp_opts *opts, tess_tp **out) {
@@ -42,11 +61,13 @@ static tess_status prepare(tess_mesh *slice, const tess_tp_opts *opts, tess_tp *
     tp->rank = tess_group_rank(tp->group);
     tp->size = tess_group_size(tp->group);
     tp->sequence_parallel = options.sequence_parallel != 0;
-    tp->chunked = tp->sequence_parallel && tp->size > 1;
+    tp->scattered = tp->sequence_parallel && tp->size > 1;
     tp->stream = options.stream ? options.stream : tess_context_stream(context);
     if (tp->sequence_parallel) TESS_TRY(allocate_workspace(tp, &options));
+    TESS_TRY(choose_chunks(tp, options.chunks));
     if (tp->size == 1) return TESS_OK;
     TESS_TRY(tess_stream_create(context, "tp", TESS_STREAM_COMMUNICATION, &tp->side_stream));
+    TESS_TRY(tess_event_create(context, &tp->input_gathered));
     return tess_event_create(context, &tp->handoff);
 }
 
@@ -59,7 +80,12 @@ tess_status tess_tp_create(tess_mesh *mesh, const char *axis, const tess_tp_opts
     TESS_TRY(tess_mesh_slice(mesh, &axis, 1, &slice));
     tess_status status = prepare(slice, opts, out);
     tess_mesh_release(&slice);
-    const uint64_t digest = *out ? tess_digest_int(0, (*out)->sequence_parallel) : 0;
+    uint64_t digest = 0;
+    if (status == TESS_OK) {
+        /* The default may differ from one slice of the mesh to the next. */
+        const int64_t asked = (*out)->least_chunk_bytes == 1 ? (*out)->most_chunks : 0;
+        digest = tess_digest_int(tess_digest_int(0, (*out)->sequence_parallel), asked);
+    }
     status = tess_control_agree(&tess_mesh_group(mesh)->control, status, digest, __func__);
     if (status != TESS_OK) tess_tp_release(out);
     return status;
@@ -72,6 +98,7 @@ void tess_tp_release(tess_tp **tp) {
     tess_context *context = tess_group_context(doomed->group);
     tess_stream_release(&doomed->side_stream);
     tess_event_release(&doomed->handoff);
+    tess_event_release(&doomed->input_gathered);
     tess_memory_free(context, doomed->gathered);
     tess_memory_free(context, doomed->terms);
     tess_mesh_release(&doomed->mesh);
@@ -84,7 +111,7 @@ tess_mesh *tess_tp_mesh(const tess_tp *tp) {
 
 int64_t tess_tp_tokens(const tess_tp *tp, int64_t tokens, int64_t *first) {
     const tess_span span =
-        tp->chunked ? tess_chunk(tokens, tp->size, tp->rank) : (tess_span){0, tokens};
+        tp->scattered ? tess_chunk(tokens, tp->size, tp->rank) : (tess_span){0, tokens};
     if (first) *first = span.begin;
     return span.end - span.begin;
 }
@@ -108,7 +135,7 @@ tess_status tess_tp_rows(const tess_tp *tp, const tess_tensor *tensor, int64_t c
     if (leading.ndim == 0) return TESS_FAIL(TESS_ERR_ARGUMENT, "%s is a scalar", what);
     leading.ndim--;
     *out = (tess_rows){tensor->data, tensor->dtype, tess_shape_numel(&leading),
-                       leading.dims[leading.ndim]};
+                       leading.dims[leading.ndim], 0};
     if (count == TESS_ANY_SIZE) count = out->count;
     if (width == TESS_ANY_SIZE) width = out->width;
     if (out->count == count && out->width == width && count >= 0) return TESS_OK;
@@ -121,13 +148,19 @@ tess_status tess_tp_outer_rows(const tess_tp *tp, const tess_tensor *tensor, int
                                int64_t width, const char *what, tess_rows *out) {
     if (tokens < 0) return TESS_FAIL(TESS_ERR_ARGUMENT, "%" PRId64 " is no token count", tokens);
     TESS_TRY(tess_tp_rows(tp, tensor, tess_tp_tokens(tp, tokens, NULL), width, what, out));
-    if (!tp->chunked || out->width == 0) return TESS_OK;
-    const int64_t room = (int64_t)(tp->workspace_bytes / tess_dtype_bytes(out->dtype));
-    if (tess_ceil_div(tokens, tp->size) <= room / tp->size / out->width) return TESS_OK;
+    return tess_tp_check_room(tp, *out, tokens, what);
+}
+
+tess_status tess_tp_check_room(const tess_tp *tp, tess_rows outer, int64_t tokens,
+                               const char *what) {
+    if (!tp->scattered || outer.width == 0) return TESS_OK;
+    const int64_t room = (int64_t)(tp->workspace_bytes / tess_dtype_bytes(outer.dtype));
+    if (tess_ceil_div(tokens, tp->size) <= room / tp->size / tess_rows_stride(outer))
+        return TESS_OK;
     return TESS_FAIL(TESS_ERR_ARGUMENT,
                      "%s, %" PRId64 " tokens of %" PRId64 " in %s, does not fit the workspace of "
                      "%zu bytes: raise max_tokens, max_width or dtype in tess_tp_opts",
-                     what, tokens, out->width, tess_dtype_name(out->dtype), tp->workspace_bytes);
+                     what, tokens, outer.width, tess_dtype_name(outer.dtype), tp->workspace_bytes);
 }
 
 tess_status tess_tp_ids(const tess_tp *tp, const tess_tensor *ids, const char *what,
@@ -145,6 +178,11 @@ tess_status tess_tp_check_weight(const tess_tp *tp, const tess_dtensor *weight, 
         return TESS_FAIL(TESS_ERR_ARGUMENT, "the weight does not lie on axis \"%s\" alone",
                          tess_mesh_axis_name(tp->mesh, 0));
     }
+    const char *style = dim == 0 ? "COLUMN or VOCABULARY" : "ROW";
+    if (weight->transposed) {
+        style = dim == 0 ? "COLUMN_TRANSPOSED" : "ROW_TRANSPOSED";
+        dim = 1 - dim;
+    }
     const tess_layout *layout = &weight->layout;
     const tess_placement *placement = &layout->placements[0];
     const bool is_cut = (placement->kind == TESS_PLACE_SHARD && placement->dim == dim) ||
@@ -153,8 +191,7 @@ tess_status tess_tp_check_weight(const tess_tp *tp, const tess_dtensor *weight, 
     return TESS_FAIL(TESS_ERR_ARGUMENT,
                      "this layer needs a matrix that is sharded on dimension %d (style %s), which "
                      "the weight of shape %s is not",
-                     dim, dim == 0 ? "COLUMN or VOCABULARY" : "ROW",
-                     tess_shape_format(&layout->shape).text);
+                     dim, style, tess_shape_format(&layout->shape).text);
 }
 
 bool tess_tp_replicates_parts(const tess_tp *tp, const tess_layout *layout) {
@@ -168,98 +205,11 @@ bool tess_tp_replicates_parts(const tess_tp *tp, const tess_layout *layout) {
 tess_status tess_tp_vocabulary(const tess_tp *tp, const tess_dtensor *weight, tess_span *rows) {
     TESS_TRY(tess_tp_check_weight(tp, weight, 0));
     const tess_layout *layout = &weight->layout;
-    if (layout->part_count > 1 || tess_tp_replicates_parts(tp, layout)) {
-        return TESS_FAIL(TESS_ERR_ARGUMENT, "a vocabulary cannot be fused or replicated");
+    if (layout->part_count > 1 || tess_tp_replicates_parts(tp, layout) || weight->transposed) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT,
+                         "a vocabulary cannot be fused or replicated, nor transposed");
     }
     rows->begin = weight->sharded.piece_count > 0 ? weight->pieces[0].box.start[0] : 0;
     rows->end = rows->begin + weight->local.shape.dims[0];
     return TESS_OK;
-}
-
-/* Only trailing chunks are short, so in a buffer of equal slots the tokens lie without gaps and all
- * padding follows them. */
-static int64_t slot_numel(const tess_tp *tp, const tess_rows *all) {
-    return tess_ceil_div(all->count, tp->size) * all->width;
-}
-
-static size_t rows_bytes(const tess_rows *rows) {
-    return (size_t)(rows->count * rows->width) * tess_dtype_bytes(rows->dtype);
-}
-
-tess_status tess_tp_gather_rows(const tess_tp *tp, tess_stream *stream, tess_rows outer,
-                                int64_t tokens, tess_rows *all) {
-    *all = outer;
-    if (!tp->chunked) return TESS_OK;
-    all->data = tp->gathered;
-    all->count = tokens;
-    const int64_t numel = slot_numel(tp, all);
-    void *send = outer.data;
-    if (outer.count * outer.width < numel) {
-        send = tess_element(all->data, all->dtype, tp->rank * numel);
-        TESS_TRY(tess_op_copy(stream, send, outer.data, rows_bytes(&outer)));
-    }
-    return tess_group_all_gather(tp->group, stream, send, all->data, numel, all->dtype);
-}
-
-tess_tp_sum tess_tp_sum_begin(const tess_tp *tp, tess_rows outer, int64_t tokens, bool add) {
-    /* Unchunked, every rank has the same `outer`; one of them brings it into the sum. */
-    tess_tp_sum sum = {outer, outer, add, add && !tp->chunked && tp->rank == 0};
-    if (tp->chunked) {
-        sum.terms.data = tp->terms;
-        sum.terms.count = tokens;
-    }
-    return sum;
-}
-
-tess_status tess_tp_sum_end(const tess_tp *tp, tess_stream *stream, const tess_tp_sum *sum) {
-    if (tp->size == 1) return TESS_OK;
-    const tess_rows *outer = &sum->outer;
-    const tess_dtype dtype = outer->dtype;
-    const int64_t own = outer->count * outer->width;
-    if (!tp->chunked) {
-        return tess_group_all_reduce(tp->group, stream, outer->data, outer->data, own, dtype,
-                                     TESS_SUM);
-    }
-    const int64_t numel = slot_numel(tp, &sum->terms);
-    const bool direct = own == numel && !sum->add;
-    void *result = direct ? outer->data : tess_element(sum->terms.data, dtype, tp->rank * numel);
-    TESS_TRY(tess_group_reduce_scatter(tp->group, stream, sum->terms.data, result, numel, dtype,
-                                       TESS_SUM));
-    if (direct) return TESS_OK;
-    return sum->add ? tess_op_add(stream, outer->data, dtype, result, dtype, own, 1)
-                    : tess_op_copy(stream, outer->data, result, rows_bytes(outer));
-}
-
-static tess_tensor as_tensor(tess_rows rows) {
-    return (tess_tensor){rows.data, rows.dtype, TESS_MEMORY_DEVICE,
-                         TESS_SHAPE(rows.count, rows.width)};
-}
-
-tess_status tess_tp_gather(tess_tp *tp, const tess_tensor *outer, int64_t tokens,
-                           tess_tensor *all) {
-    TESS_REQUIRE(tp);
-    TESS_REQUIRE(all);
-    tess_rows rows;
-    TESS_TRY(tess_tp_outer_rows(tp, outer, tokens, TESS_ANY_SIZE, "outer", &rows));
-    TESS_TRY(tess_tp_gather_rows(tp, tp->stream, rows, tokens, &rows));
-    *all = as_tensor(rows);
-    return TESS_OK;
-}
-
-tess_status tess_tp_terms(tess_tp *tp, const tess_tensor *outer, int64_t tokens,
-                          tess_tensor *terms) {
-    TESS_REQUIRE(tp);
-    TESS_REQUIRE(terms);
-    tess_rows rows;
-    TESS_TRY(tess_tp_outer_rows(tp, outer, tokens, TESS_ANY_SIZE, "outer", &rows));
-    *terms = as_tensor(tess_tp_sum_begin(tp, rows, tokens, false).terms);
-    return TESS_OK;
-}
-
-tess_status tess_tp_reduce(tess_tp *tp, const tess_tensor *outer, int64_t tokens) {
-    TESS_REQUIRE(tp);
-    tess_rows rows;
-    TESS_TRY(tess_tp_outer_rows(tp, outer, tokens, TESS_ANY_SIZE, "outer", &rows));
-    const tess_tp_sum sum = tess_tp_sum_begin(tp, rows, tokens, false);
-    return tess_tp_sum_end(tp, tp->stream, &sum);
 }

@@ -1,8 +1,8 @@
 /* Tensor parallelism: a plan that lays parameters out, and the layers that compute with them.
  *
  * Weights are DTensors on tess_tp_mesh, in PyTorch's [out, in] order unless their style is
- * transposed. Activations are local tensors
- * in device memory: the last dimension is the features and the others together count the tokens.
+ * transposed. Activations are local tensors in device memory: the last dimension is the features
+ * and the others together count the tokens.
  * Between blocks an activation is *outer*: each rank has every token or, under sequence
  * parallelism, those of tess_tp_tokens. From a column layer to a row layer it is *inner*: each rank
  * has every token and its own features, of which there may be none.
@@ -27,6 +27,9 @@ typedef struct tess_tp_opts {
     tess_dtype dtype;   /* default f32 */
     int64_t max_tokens; /* over all the axis's ranks */
     int64_t max_width;
+    /* A linear layer's collective overlaps its product in this many chunks of tokens; 1 is none.
+     * Default: TESSERA_TP_CHUNKS, or else up to 4 large ones on GPUs and between hosts. */
+    int64_t chunks;
 } tess_tp_opts;
 #define TESS_TP_OPTS(...) TESS_SIZED(tess_tp_opts, __VA_ARGS__)
 
@@ -120,8 +123,20 @@ typedef struct tess_tp_linear {
      * tess_tp_reduce. */
     int32_t local;
     int32_t reserved; /* 0 */
+    /* Each row of `input`, `output` and their gradients, the last too, takes its width rounded up
+     * to 16 bytes, which cuBLAS needs for its fast kernels. Shapes stay as they are. The padding
+     * may hold anything, and a result's may be overwritten. */
+    int64_t padded;
+    /* With `padded`, a weight or weight_grad that is not so aligned passes through here, if there
+     * is room for it. Device memory on 16 bytes, which means nothing between calls. */
+    void *workspace;
+    size_t workspace_bytes;
 } tess_tp_linear;
 #define TESS_TP_LINEAR(...) TESS_SIZED(tess_tp_linear, __VA_ARGS__)
+
+/* The room that a local weight or weight gradient takes in that workspace; a call uses the larger
+ * of its two. It is 0 on the CPU, and if every row starts on 16 bytes. `data` may be NULL. */
+TESS_API size_t tess_tp_linear_workspace_bytes(tess_device device, const tess_tensor *matrix);
 
 /* A layer of style COLUMN or VOCABULARY: outer input, inner output. */
 TESS_API tess_status tess_tp_column_forward(tess_tp *tp, const tess_tp_linear *args);

@@ -15,6 +15,7 @@ target_link_options(test_dtensor_allocation PRIVATE
 tess_add_suite(dtensor_large SOURCES large.c ${support} RANKS 2 LABELS slow)
 tess_add_suite(tp SOURCES tp.c ${support} RANKS 4 STANDIN_RANKS 4)
 tess_add_suite(tp_layers SOURCES layers.c ${support} RANKS 1 2 3 4 DELAYED_RANKS 2 STANDIN_RANKS 3)
+tess_add_suite(tp_linear SOURCES linear.c ${support} RANKS 1 3 4 DELAYED_RANKS 2 STANDIN_RANKS 3)
 
 # Python cannot load a library that was built with sanitizers.
 if(NOT TESSERA_SANITIZE)

@@ -299,6 +299,10 @@ static void bad_set_up_is_named_on_every_rank(void **state) {
     EXPECT_ERROR(tess_tp_create(mesh, "tp", &opts, &tp), TESS_ERR_ARGUMENT, "max_width");
     opts.max_width = test_rank() == 3 ? INT64_MAX : 8;
     EXPECT_ERROR(tess_tp_create(mesh, "tp", &opts, &tp), TESS_ERR_ARGUMENT, "9223372036854775807");
+    opts = (tess_tp_opts)TESS_TP_OPTS(.chunks = -1);
+    EXPECT_ERROR(tess_tp_create(mesh, "tp", &opts, &tp), TESS_ERR_ARGUMENT, "chunks is negative");
+    opts.chunks = test_rank() == 3 ? 2 : 3;
+    EXPECT_ERROR(tess_tp_create(mesh, "tp", &opts, &tp), TESS_ERR_MISMATCH, "tess_tp_create");
     EXPECT(tp == NULL);
 }
 
@@ -306,8 +310,8 @@ static void layers_refuse_what_does_not_fit(void **state) {
     tess_tp *tp = make_tp(test_mesh(2, 2), true);
     tess_dtensor *weight = vocabulary_of(tp, 6);
     const tess_tensor x = upload(zeros(2, 2), TESS_F32), y = upload(zeros(4, 3), TESS_F32);
-    const tess_tensor long_x = upload(zeros(3, 2), TESS_F32),
-                      long_y = upload(zeros(6, 3), TESS_F32);
+    const tess_tensor long_x = upload(zeros(5, 2), TESS_F32),
+                      long_y = upload(zeros(10, 3), TESS_F32);
     const tess_tensor half_x = upload(zeros(2, 2), TESS_F16), ids = ids_of(VALUES(0, 1, 2, 3));
     tess_tp_linear args = TESS_TP_LINEAR(.weight = weight, .input = &x, .output = {&y});
     EXPECT_OK(tess_tp_column_forward(tp, &args));
@@ -316,7 +320,7 @@ static void layers_refuse_what_does_not_fit(void **state) {
     EXPECT_ERROR(tess_tp_column_forward(tp, &args), TESS_ERR_ARGUMENT, "input is f16");
     args.input = &long_x;
     EXPECT_ERROR(tess_tp_column_forward(tp, &args), TESS_ERR_ARGUMENT,
-                 "input has shape [3, 2], expected 2 rows of 2");
+                 "input has shape [5, 2], expected 2 rows of 2");
     args.output.tensor = &long_y;
     EXPECT_ERROR(tess_tp_column_forward(tp, &args), TESS_ERR_ARGUMENT, "raise max_tokens");
     EXPECT_ERROR(tess_tp_embedding_forward(tp, weight, &x, &x), TESS_ERR_ARGUMENT, "expected i32");
@@ -330,7 +334,7 @@ static void layers_refuse_what_does_not_fit(void **state) {
     tess_tp_loss_release(&loss);
 
     const tess_part shared = {NULL, 2, 0, 1, true};
-    const tess_layout repeated = {TESS_SHAPE(3, 2), {TESS_SHARD_PARTS}, &shared, 1, 1};
+    const tess_layout repeated = {TESS_SHAPE(5, 2), {TESS_SHARD_PARTS}, &shared, 1, 1};
     tess_dtensor *row = NULL;
     ALL_OK(tess_dtensor_from_local(tess_tp_mesh(tp), &repeated, &long_x, NULL, &row));
     EXPECT_ERROR(tess_tp_row_forward(tp, &(tess_tp_linear)TESS_TP_LINEAR(.weight = row)),
@@ -362,10 +366,28 @@ static void layers_refuse_what_would_be_silently_wrong(void **state) {
     EXPECT_OK(tess_tp_column_backward(tp, &args));
     args.output.tensor = &x;
     EXPECT_ERROR(tess_tp_column_forward(tp, &args), TESS_ERR_ARGUMENT, "input overlaps output");
+    args.output.tensor = &y;
+    args.workspace = x.data;
+    args.workspace_bytes = 16;
+    EXPECT_ERROR(tess_tp_column_forward(tp, &args), TESS_ERR_ARGUMENT, "input overlaps workspace");
+    args.workspace = (float *)dw.data + 1;
+    EXPECT_ERROR(tess_tp_column_forward(tp, &args), TESS_ERR_ARGUMENT, "not on 16 bytes");
+    args.workspace_bytes = 0;
     args.output = (tess_tp_result){&y, .reserved = 1};
     EXPECT_ERROR(tess_tp_column_forward(tp, &args), TESS_ERR_UNSUPPORTED, "output sets `reserved`");
     args.bias = plain_bias;
     EXPECT_ERROR(tess_tp_column_forward(tp, &args), TESS_ERR_ARGUMENT, "bias is not cut like");
+
+    const tess_tp_rule flipped = {"w", TESS_TP_COLUMN_TRANSPOSED, 2, parts};
+    tess_dtensor *in_by_out = styled(tp, flipped, (tess_shape)TESS_SHAPE(2, 4));
+    args.weight = in_by_out;
+    args.output.reserved = 0;
+    EXPECT_ERROR(tess_tp_column_forward(tp, &args), TESS_ERR_ARGUMENT, "bias is not cut like");
+    args.bias = bias;
+    EXPECT_OK(tess_tp_column_forward(tp, &args));
+    EXPECT_ERROR(tess_tp_row_forward(tp, &args), TESS_ERR_ARGUMENT, "0 (style ROW_TRANSPOSED)");
+    EXPECT_ERROR(tess_tp_embedding_forward(tp, in_by_out, &x, &y), TESS_ERR_ARGUMENT, "transposed");
+    tess_dtensor_release(&in_by_out);
 
     tess_dtensor *head = vocabulary_of(tp, 5);
     tess_tp_loss *loss = NULL;

@@ -45,14 +45,6 @@ static tess_status new_group(tess_group *group, cpu_group **out) {
     return TESS_OK;
 }
 
-static bool on_one_host(const tess_group *group) {
-    const int32_t *hosts = group->control.context->hosts;
-    for (int32_t i = 1; i < group->control.size; i++) {
-        if (hosts[group->ranks[i]] != hosts[group->ranks[0]]) return false;
-    }
-    return true;
-}
-
 static tess_status group_create(tess_group *group) {
     const char *what = "creating a group";
     cpu_group *own = NULL;
@@ -63,7 +55,7 @@ static tess_status group_create(tess_group *group) {
 
     TESS_TRY_GOTO(tess_control_duplicate(&group->control, &own->control));
     own->transport.control = &own->control;
-    if (on_one_host(group)) TESS_TRY_GOTO(tess_shared_transport_create(&own->transport));
+    if (tess_group_on_one_host(group)) TESS_TRY_GOTO(tess_shared_transport_create(&own->transport));
     if (!own->transport.ops) {
         status = tess_message_transport_create(&own->transport);
         TESS_TRY_GOTO(tess_control_agree(&group->control, status, 0, what));

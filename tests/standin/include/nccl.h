@@ -2,7 +2,7 @@
 #ifndef TESS_TESTS_STANDIN_NCCL_H
 #define TESS_TESTS_STANDIN_NCCL_H
 
-#include <cuda_runtime.h>
+#include "cuda_runtime.h"
 #include <limits.h>
 
 #define NCCL_MAJOR 2

@@ -2,7 +2,8 @@
 #ifndef TESS_TESTS_STANDIN_STANDIN_H
 #define TESS_TESTS_STANDIN_STANDIN_H
 
-#include <nccl.h>
+#include "nccl.h"
+
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -16,6 +17,7 @@ typedef struct standin_counters {
     int64_t live;        /* those that have not been freed */
     int64_t host_waits;  /* for the device; those with no work enqueued between count once */
     int64_t kernels, products, collectives;
+    int64_t misaligned_products; /* with a row that does not start on 16 bytes: slow on a GPU */
 } standin_counters;
 
 /* Weak, so that a test built for several back ends can ask `if (standin_count)`. */

@@ -130,6 +130,11 @@ static void require_reachable(const operand *matrix, int batch, const char *what
                               what);
 }
 
+static bool is_aligned(const operand *matrix, int batch) {
+    const int64_t steps = matrix->leading | (batch > 1 ? matrix->stride : 0);
+    return ((uintptr_t)matrix->data | (size_t)steps * tess_dtype_bytes(dtype_of(matrix))) % 16 == 0;
+}
+
 cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation_t op_a,
                                           cublasOperation_t op_b, int m, int n, int k,
                                           const void *alpha, const void *a, cudaDataType a_type,
@@ -168,6 +173,8 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
     product *copy = standin_new(sizeof *copy);
     *copy = p;
     standin_counts.products++;
+    standin_counts.misaligned_products +=
+        !is_aligned(&p.a, batch) || !is_aligned(&p.b, batch) || !is_aligned(&p.c, batch);
     standin_enqueue(handle->stream, run_product, copy);
     return CUBLAS_STATUS_SUCCESS;
 }

@@ -55,8 +55,8 @@ void standin_nap(void) {
 
 standin_counters standin_count(void) {
     const standin_tally *t = &standin_counts;
-    return (standin_counters){t->allocations, t->live,     t->host_waits,
-                              t->kernels,     t->products, t->collectives};
+    return (standin_counters){t->allocations, t->live,        t->host_waits,         t->kernels,
+                              t->products,    t->collectives, t->misaligned_products};
 }
 
 __attribute__((destructor)) static void report(void) {
@@ -64,9 +64,10 @@ __attribute__((destructor)) static void report(void) {
     const standin_counters c = standin_count();
     fprintf(stderr,
             "CUDA stand-in: allocations=%lld live=%lld host_waits=%lld kernels=%lld products=%lld "
-            "collectives=%lld\n",
+            "collectives=%lld misaligned_products=%lld\n",
             (long long)c.allocations, (long long)c.live, (long long)c.host_waits,
-            (long long)c.kernels, (long long)c.products, (long long)c.collectives);
+            (long long)c.kernels, (long long)c.products, (long long)c.collectives,
+            (long long)c.misaligned_products);
 }
 
 void standin_break_device(cudaError_t error) {

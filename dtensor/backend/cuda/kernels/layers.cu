@@ -50,7 +50,7 @@ __global__ void embedding_backward_kernel(const tess_embedding_args args) {
 template <class Matrix, class Bias> __global__ void bias_forward_kernel(const tess_bias_args args) {
     constexpr int N = PACK<Matrix, Bias>;
     for_each_in_rows(args.rows, pack_count<N>(args.columns), [&](int64_t row, int64_t index) {
-        Matrix *values = static_cast<Matrix *>(args.matrix) + row * args.columns;
+        Matrix *values = static_cast<Matrix *>(args.matrix) + row * (args.columns + args.padding);
         convert_piece(values, static_cast<const Bias *>(args.bias),
                       piece_of<N>(values, args.columns, index), 1.0F, true);
     });
@@ -73,7 +73,8 @@ __global__ void bias_backward_kernel(const tess_bias_args args) {
         const Piece piece = {first, static_cast<int>(least(N, args.columns - first))};
         float sums[N] = {};
         for (int64_t row = band; row < args.rows; row += BANDS) {
-            const Pack<Matrix, N> values = load<N>(matrix + row * args.columns, piece);
+            const Pack<Matrix, N> values =
+                load<N>(matrix + row * (args.columns + args.padding), piece);
 #pragma unroll
             for (int i = 0; i < N; i++) sums[i] += widen(values.at[i]);
         }
