@@ -106,6 +106,7 @@ static tess_status flatten(tess_ext_binding *binding, void *param) {
     if (!binding->described) {
         const tess_layout whole = {.shape = binding->local.shape};
         TESS_TRY(tess_ext_set_placements(&binding->call, &whole, false));
+        binding->assumes_replicas = binding->declared.replica_count > 1;
     }
     TESS_TRY(tess_ext_check_extent(&binding->declared, numel));
     binding->call.layout = &binding->declared;

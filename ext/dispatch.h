@@ -28,6 +28,7 @@ typedef struct tess_ext_binding {
      * axes. An opaque parameter appears here as its local tensor, whole; call.layout is its own. */
     tess_ext_layout layout;
     tess_group *replica_group; /* after tess_ext_connect; NULL if nothing here is replicated */
+    bool assumes_replicas;     /* the parameter says nothing of some axis of the unit's mesh */
 
     /* The rest belongs to ext/. */
     tess_extension *extension;

@@ -82,6 +82,7 @@ static tess_status lift_layout(const tess_ext_call *call, const tess_dtensor *dt
 
     unnamed.dims[call->shard_axis] = 1;
     if (call->replicate_axis >= 0) unnamed.dims[call->replicate_axis] = 1;
+    ((tess_ext_binding *)call)->assumes_replicas = tess_shape_numel(&unnamed) > 1;
     if (tess_dtensor_has_partial_grads(dtensor) && tess_shape_numel(&unnamed) > 1) {
         return TESS_FAIL(TESS_ERR_UNSUPPORTED,
                          "a DTensor with partial gradients must lie on all axes but FSDP's");

@@ -32,4 +32,8 @@ static inline int tess_order(int64_t a, int64_t b) {
     return (a > b) - (a < b);
 }
 
+static inline int tess_order_names(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
 #endif

@@ -22,6 +22,7 @@ typedef struct family {
     int64_t box_count;
     int64_t period;  /* after this many turns, every holder has had one */
     int64_t stripes; /* the most that its first dimension is cut into */
+    bool doubtful;
 } family;
 
 typedef struct ranked_tensor {
@@ -79,6 +80,11 @@ static int compare_held(const void *left, const void *right) {
 static void number_copies(family *f) {
     held_box *boxes = f->boxes;
     qsort(boxes, (size_t)f->box_count, sizeof *boxes, compare_held);
+    for (int64_t i = 1; i < f->box_count; i++) {
+        f->doubtful |= compare_rectangles(&boxes[i - 1], &boxes[i]) == 0 &&
+                       (boxes[i - 1].replica == boxes[i].replica ||
+                        boxes[i - 1].replicas != boxes[i].replicas);
+    }
     /* Where all hold the same box, those who are here are its replicas, whoever else may have it.
      */
     const bool plain = compare_rectangles(&boxes[0], &boxes[f->box_count - 1]) == 0;
@@ -105,13 +111,15 @@ static tess_status gather_family(const tess_holdings *holdings, const tess_catal
     const tess_holder *holders = holdings->holders + holdings->firsts[tensor->id];
     f->box_count = 0;
     f->period = 1;
+    f->doubtful = false;
     f->stripes = tess_max(1, bytes / MIN_STRIPE_BYTES);
     for (int32_t h = 0; h < holdings->firsts[tensor->id + 1] - holdings->firsts[tensor->id]; h++) {
         const tess_bytes *lists = &holdings->offers[holders[h].rank].parts[TESS_OFFER_LISTS];
         const int64_t *list = (const int64_t *)lists->data + holders[h].pick.list;
         TESS_TRY(TESS_RESERVE(f->boxes, f->box_capacity, f->box_count + list[0]));
+        f->doubtful |= list[2] != 0;
         for (int32_t i = 0; i < list[0]; i++) {
-            const int64_t *words = list + 2 + i * (2 + 2 * shape->ndim);
+            const int64_t *words = list + 3 + i * (2 + 2 * shape->ndim);
             f->boxes[f->box_count++] =
                 (held_box){words + 2, (int32_t)shape->ndim, h, i, words[0], words[1]};
             if (f->stripes > 1 && words[2 + shape->ndim] != shape->dims[0]) f->stripes = 1;
@@ -171,8 +179,22 @@ static tess_status compare_replicas(const tess_holdings *holdings,
         previous = sum;
     }
     if (!differ && balance == 0) return TESS_OK;
-    return TESS_FAIL(TESS_ERR_MISMATCH, "the replicas of tensor '%s' differ between ranks",
-                     tensor->stored.name);
+    return TESS_FAIL(TESS_ERR_MISMATCH, "the replicas of tensor '%s' differ between ranks%s",
+                     tensor->stored.name,
+                     f->doubtful
+                         ? ", and only one would be saved. If they are different tensors, "
+                           "such as experts, give each a name of its own, or make them one "
+                           "DTensor that is sharded along the mesh axis on which they differ"
+                         : "");
+}
+
+static tess_status check_replicas(const tess_holdings *holdings, const tess_catalog_tensor *tensor,
+                                  const family *f) {
+    const tess_replica_check *check = &holdings->check;
+    if (check->all || (check->doubtful && f->doubtful))
+        return compare_replicas(holdings, tensor, f);
+    if (!f->doubtful || !check->doubted) return TESS_OK;
+    return tess_bytes_append(check->doubted, &tensor->id, sizeof(int64_t));
 }
 
 tess_status tess_plan_assign(const tess_holdings *holdings, const tess_catalog *catalog,
@@ -198,7 +220,7 @@ tess_status tess_plan_assign(const tess_holdings *holdings, const tess_catalog *
             rows[tensor->id].tiling = rows[ranked[i - f.period].id].tiling;
         }
         turn += f.period > 1;
-        if (holdings->check_replicas) TESS_TRY_GOTO(compare_replicas(holdings, tensor, &f));
+        TESS_TRY_GOTO(check_replicas(holdings, tensor, &f));
     }
 cleanup:
     free(ranked);

@@ -116,7 +116,7 @@ static tess_status merge_names(merger *m, tess_catalog *catalog) {
     qsort(mentions, (size_t)m->mention_count, sizeof *mentions, by_name);
     for (int64_t i = 1; i < m->mention_count; i++) {
         if (!same_name(&mentions[i - 1], &mentions[i])) continue;
-        TESS_TRY(check_alike(&mentions[i - 1], &mentions[i], m->gathered->check_replicas));
+        TESS_TRY(check_alike(&mentions[i - 1], &mentions[i], m->gathered->check.all));
     }
     qsort(mentions, (size_t)m->mention_count, sizeof *mentions, by_type);
     for (int64_t i = 0; i < m->mention_count; i++) {
@@ -163,7 +163,7 @@ tess_status tess_plan_save(const tess_offers *offers, tess_catalog *catalog,
                            tess_manifest *manifest) {
     tess_status status;
     merger m = {.gathered = offers};
-    tess_holdings holdings = {.check_replicas = offers->check_replicas};
+    tess_holdings holdings = {.check = offers->check};
     TESS_TRY_GOTO(TESS_NEW(m.offers, offers->rank_count));
     TESS_TRY_GOTO(TESS_NEW(m.first_slots, offers->rank_count));
     for (int32_t rank = 0; rank < offers->rank_count; rank++) {

@@ -31,8 +31,10 @@ static tess_status add_value(tess_offer *offer, const tess_state_value *held, in
                      data);
 }
 
-static tess_status append_list(tess_bytes *lists, const tess_sharded_tensor *tensor) {
-    const int64_t ndim = tensor->shape.ndim, head[] = {tensor->piece_count, ndim};
+static tess_status append_list(tess_bytes *lists, const tess_state_tensor *entry) {
+    const tess_sharded_tensor *tensor = &entry->tensor;
+    const int64_t ndim = tensor->shape.ndim;
+    const int64_t head[] = {tensor->piece_count, ndim, entry->assumes_replicas};
     TESS_TRY(tess_bytes_append(lists, head, sizeof head));
     for (int64_t i = 0; i < tensor->piece_count; i++) {
         const tess_box *box = &tensor->pieces[i].box;
@@ -51,7 +53,7 @@ typedef struct recent_lists {
 } recent_lists;
 
 static tess_status add_list(tess_bytes *lists, recent_lists *recent,
-                            const tess_sharded_tensor *tensor, int32_t *word) {
+                            const tess_state_tensor *tensor, int32_t *word) {
     const int64_t start = lists->count;
     TESS_TRY(append_list(lists, tensor));
     if (lists->count > INT32_MAX) {
@@ -80,7 +82,7 @@ tess_status tess_offer_make(const tess_state_dict *state, int32_t rank, tess_off
         const tess_entry entry = {TESS_ENTRY_TENSOR, (int32_t)tensor->dtype, TESS_EVERY_RANK,
                                   .data_bytes = tensor->shape.ndim * WORD_BYTES};
         TESS_TRY(add_entry(common, entry, state->tensors[t]->name, tensor->shape.dims));
-        TESS_TRY(add_list(&offer->parts[TESS_OFFER_LISTS], &recent, tensor, &pick.list));
+        TESS_TRY(add_list(&offer->parts[TESS_OFFER_LISTS], &recent, state->tensors[t], &pick.list));
         TESS_TRY(tess_bytes_append(&offer->parts[TESS_OFFER_PICKS], &pick, sizeof pick));
         pick.first_piece += (int32_t)tensor->piece_count;
     }
@@ -126,9 +128,12 @@ static tess_status add_run(void *user, const void *data, int64_t bytes) {
     return TESS_OK;
 }
 
-tess_status tess_offer_add_fingerprints(const tess_state_dict *state, tess_transfer *transfer,
+tess_status tess_offer_add_fingerprints(const tess_state_dict *state, const char *const *chosen,
+                                        size_t chosen_count, tess_transfer *transfer,
                                         tess_offer *offer) {
     for (size_t t = 0; t < state->tensor_count; t++) {
+        const bool wanted = !chosen || bsearch(&state->tensors[t]->name, chosen, chosen_count,
+                                               sizeof *chosen, tess_order_names);
         const tess_sharded_tensor *tensor = &state->tensors[t]->tensor;
         for (int64_t i = 0; i < tensor->piece_count; i++) {
             const tess_held_piece held = {tensor->pieces[i], tensor->dtype, tensor->memory};
@@ -136,7 +141,7 @@ tess_status tess_offer_add_fingerprints(const tess_state_dict *state, tess_trans
                              (int64_t)tess_dtype_bytes(tensor->dtype)};
             for (int32_t d = 0; d < f.box->ndim; d++)
                 f.index += f.box->start[d] * f.whole.stride[d];
-            TESS_TRY(tess_transfer_walk(transfer, &held, add_run, &f));
+            if (wanted) TESS_TRY(tess_transfer_walk(transfer, &held, add_run, &f));
             TESS_TRY(
                 tess_bytes_append(&offer->parts[TESS_OFFER_FINGERPRINTS], &f.sum, sizeof f.sum));
         }

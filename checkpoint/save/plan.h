@@ -12,8 +12,8 @@ typedef enum tess_offer_part {
                         */
     TESS_OFFER_OWN,    /* entries of per-rank values */
     TESS_OFFER_PICKS,  /* for each tensor, a tess_pick */
-    TESS_OFFER_LISTS,  /* distinct lists of boxes: the words count and ndim, then for each box
-                          replica, replicas, start[ndim] and size[ndim] */
+    TESS_OFFER_LISTS,  /* distinct lists of boxes: the words count, ndim and assumes_replicas, then
+                          for each box  replica, replicas, start[ndim] and size[ndim] */
     TESS_OFFER_FINGERPRINTS, /* empty, or one word for each piece of each tensor */
     TESS_OFFER_PART_COUNT
 } tess_offer_part;
@@ -44,8 +44,10 @@ typedef struct tess_entry {
 
 tess_status tess_offer_make(const tess_state_dict *state, int32_t rank, tess_offer *offer);
 
-/* Adds a fingerprint of each piece's values, whose sum over a tensor ignores how it is cut. */
-tess_status tess_offer_add_fingerprints(const tess_state_dict *state, tess_transfer *transfer,
+/* Adds a fingerprint of each piece's values, whose sum over a tensor ignores how it is cut. Given
+ * `chosen`, a sorted array of names, other tensors get zeros. */
+tess_status tess_offer_add_fingerprints(const tess_state_dict *state, const char *const *chosen,
+                                        size_t chosen_count, tess_transfer *transfer,
                                         tess_offer *offer);
 
 /* Equal for offers whose common parts are. */
@@ -60,13 +62,20 @@ void tess_offer_view(const char *message, tess_offer *view);
 
 void tess_offer_free(tess_offer *offer);
 
+/* A tensor is *doubtful* if ranks hold the same part of it, and no layout makes them replicas. */
+typedef struct tess_replica_check {
+    bool all;            /* the offers have fingerprints of every tensor: compare them */
+    bool doubtful;       /* they have those of the doubtful ones */
+    tess_bytes *doubted; /* if neither, and not NULL: gets those tensors' ids, as int64_t */
+} tess_replica_check;
+
 /* All ranks' offers on rank 0. */
 typedef struct tess_offers {
     const char *messages;
     const size_t *offsets;
     const uint64_t *digests;
     int32_t rank_count;
-    bool check_replicas;
+    tess_replica_check check;
 } tess_offers;
 
 /* Fills a catalog that has only its mesh, with tensors ordered by type and name, and the manifest.
@@ -86,7 +95,7 @@ typedef struct tess_holdings {
     const tess_offer *offers; /* by rank */
     tess_holder *holders;
     int64_t *firsts;
-    bool check_replicas;
+    tess_replica_check check;
 } tess_holdings;
 
 /* The second half of tess_plan_save: chooses a writer for every element, and sets the tilings. */

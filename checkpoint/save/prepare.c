@@ -11,6 +11,7 @@ typedef struct preparation {
     tess_offer offer;
     tess_offers offers; /* its messages are on rank 0 only */
     uint64_t *digests;
+    tess_bytes doubted; /* see tess_replica_check */
 } preparation;
 
 static tess_status check_arguments(preparation *p, const char *path, const tess_save_opts *opts) {
@@ -51,7 +52,7 @@ static tess_status make_offer(void *user) {
     TESS_TRY(tess_offer_make(p->state, p->save->rank, &p->offer));
     TESS_TRY(tess_stream_sync(tess_context_stream(p->state->context)));
     if (!p->save->opts.check_replicas) return TESS_OK;
-    return tess_offer_add_fingerprints(p->state, &p->save->transfer, &p->offer);
+    return tess_offer_add_fingerprints(p->state, NULL, 0, &p->save->transfer, &p->offer);
 }
 
 static tess_status gather_offers(preparation *p, const tess_control *control) {
@@ -97,10 +98,49 @@ static tess_status plan_and_begin(void *user) {
         names[axis] = tess_mesh_axis_name(p->mesh, axis);
     save->plan.catalog.info.format = save->opts.format;
     TESS_TRY(tess_catalog_set_mesh(&save->plan.catalog, shape, names));
-    p->offers.check_replicas = save->opts.check_replicas;
+    p->offers.check =
+        (tess_replica_check){.all = save->opts.check_replicas, .doubted = &p->doubted};
     TESS_TRY(tess_plan_save(&p->offers, &save->plan.catalog, &save->manifest));
     if (save->opts.format == TESS_FORMAT_FULL) return begin_full(save);
     return tess_folder_begin(save->path, save->manifest.id, true, &save->folder);
+}
+
+static tess_status fingerprint_doubted(void *user) {
+    preparation *p = user;
+    const int64_t *ids = (const int64_t *)p->doubted.data;
+    const size_t count = (size_t)p->doubted.count / sizeof *ids;
+    const char **names;
+    TESS_TRY(TESS_NEW(names, count));
+    for (size_t i = 0; i < count; i++)
+        names[i] = tess_manifest_tensor_name(&p->save->manifest, ids[i]);
+    qsort((void *)names, count, sizeof *names, tess_order_names);
+    const tess_status status =
+        tess_offer_add_fingerprints(p->state, names, count, &p->save->transfer, &p->offer);
+    free((void *)names);
+    return status;
+}
+
+static tess_status plan_again(void *user) {
+    preparation *p = user;
+    tess_catalog catalog = {0};
+    tess_manifest manifest = {0};
+    p->offers.check = (tess_replica_check){.doubtful = true};
+    const tess_status status = tess_plan_save(&p->offers, &catalog, &manifest);
+    tess_manifest_free(&manifest);
+    tess_catalog_clear(&catalog);
+    return status;
+}
+
+/* Only the plan shows which tensors are doubtful, so those take a second round. */
+static tess_status compare_doubted(preparation *p, const tess_control *control) {
+    TESS_TRY(tess_together_share(control, &p->doubted, 1, TESS_SAVING));
+    if (p->doubted.count == 0) return TESS_OK;
+    TESS_TRY(tess_together_work(control, fingerprint_doubted, p, TESS_SAVING));
+    free((void *)p->offers.messages);
+    free((void *)p->offers.offsets);
+    p->offers = (tess_offers){.rank_count = control->size};
+    TESS_TRY(gather_offers(p, control));
+    return tess_together_work(control, control->rank ? NULL : plan_again, p, TESS_SAVING);
 }
 
 /* Rank 0 chose each box out of one of this rank's pieces. `next` is where to look first. */
@@ -161,11 +201,13 @@ tess_status tess_save_prepare(tess_save *save, tess_mesh *mesh, const tess_state
     TESS_TRY_GOTO(
         tess_control_broadcast(control, &manifest->id, sizeof manifest->id, 0, TESS_SAVING));
     TESS_TRY_GOTO(tess_together_share(control, manifest->tables, TESS_TABLE_MESH, TESS_SAVING));
+    TESS_TRY_GOTO(compare_doubted(&p, control));
     status = tess_control_agree(control, find_shares(save, state), 0, TESS_SAVING);
 cleanup:
     tess_offer_free(&p.offer);
     free((void *)p.offers.messages);
     free((void *)p.offers.offsets);
     free(p.digests);
+    tess_bytes_free(&p.doubted);
     return status;
 }

@@ -17,7 +17,8 @@ TESS_BEGIN_DECLS
 typedef struct tess_save_opts {
     size_t struct_size;
     tess_format format;     /* SHARDED, a folder, or FULL, one file streamed through rank 0 */
-    int32_t check_replicas; /* non-zero: fail if replicas of a tensor or of a shared value differ */
+    int32_t check_replicas; /* non-zero: fail if replicas of a tensor or of a shared value differ;
+                               those that no layout declares are always compared */
     int64_t keep; /* for a path DIR/step-N: once it is durable, delete earlier steps in DIR until
                      this many whole checkpoints are left, counting it; default: keep all */
     int64_t max_virtual_boxes; /* with more stored boxes than this (default 50,000), or with

@@ -16,6 +16,7 @@ typedef struct tess_state_tensor {
     char *name;
     tess_sharded_tensor tensor;
     tess_state_owner *owner; /* NULL for a live view */
+    bool assumes_replicas;   /* nobody declared them equal, so a save compares them */
 } tess_state_tensor;
 
 typedef struct tess_state_alias {

@@ -10,6 +10,8 @@ static tess_status add_entries(tess_state_dict *dict, const tess_state_item *ite
                                const tess_sharded_tensor *tensor, tess_state_owner *owner) {
     for (int32_t part = 0; part < item->part_count; part++) {
         TESS_TRY(tess_state_add_part(dict, item->names[part], tensor, part, owner));
+        dict->tensors[dict->tensor_count - 1]->assumes_replicas =
+            item->info->binding->assumes_replicas;
     }
     for (int32_t n = item->part_count; n < item->name_count; n++) {
         TESS_TRY(

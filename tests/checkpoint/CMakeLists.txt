@@ -6,6 +6,7 @@ foreach(call open open64 pwrite pwrite64 fallocate fallocate64 fsync flock renam
 endforeach()
 
 tess_add_suite(checkpoint SOURCES suite.c round_trip.c keys.c safety.c states.c disk.c files.c
+               experts.c
                RANKS 1 3 4 6 DELAYED_RANKS 2 STANDIN_RANKS 1 4 LIBRARIES tess_test_disk)
 tess_add_test(checkpoint.8 RANKS 8 ENV TESSERA_TEST_FILTER=a_load_reads_only_its_share
               COMMAND $<TARGET_FILE:test_checkpoint>)

@@ -18,6 +18,7 @@
     X(ranks_may_hold_different_entries)                                                            \
     X(replicas_are_written_once_by_all_ranks)                                                      \
     X(differing_replicas_are_detected)                                                             \
+    X(experts_are_never_taken_for_replicas)                                                        \
     X(per_rank_state_returns_to_its_rank)                                                          \
     X(a_load_reads_only_its_share)                                                                 \
     X(other_formats_load_into_shards)                                                              \
