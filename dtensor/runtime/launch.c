@@ -7,15 +7,41 @@
 static atomic_bool is_ours;
 static atomic_int holders;
 
-/* Without a launcher MPI_Init would spawn a daemon only to report one rank. */
+static long number_in(const char *variable, long fallback) {
+    const char *text = getenv(variable);
+    return text ? strtol(text, NULL, 10) : fallback;
+}
+
+static bool is_under_mpirun(void) {
+    return getenv("OMPI_COMM_WORLD_SIZE") || getenv("MPI_LOCALNRANKS") || getenv("PMI_PORT") ||
+           getenv("MV2_COMM_WORLD_SIZE") || getenv("PALS_RANKID") || getenv("ALPS_APP_PE");
+}
+
+/* Without a launcher MPI_Init would spawn a daemon only to report one rank, and in a shell that
+ * srun started it would abort. */
 static bool was_launched(void) {
-    static const char *const marks[] = {
-        "OMPI_COMM_WORLD_SIZE", "PMIX_RANK",           "PMI_RANK",    "PMI_SIZE",   "PMI_PORT",
-        "SLURM_STEP_ID",        "MV2_COMM_WORLD_SIZE", "PALS_RANKID", "ALPS_APP_PE"};
-    for (size_t i = 0; i < TESS_COUNT_OF(marks); i++) {
-        if (getenv(marks[i])) return true;
+    if (is_under_mpirun()) return true;
+    const bool has_pmi = getenv("PMIX_RANK") || getenv("PMI_RANK") || getenv("PMI_SIZE");
+    if (!getenv("SLURM_STEP_ID")) return has_pmi;
+    const long tasks =
+        number_in("SLURM_STEP_NUM_TASKS", number_in("SLURM_NTASKS", has_pmi ? 2 : 1));
+    if (has_pmi) return number_in("PMI_SIZE", tasks) > 1;
+    /* Slurm numbers the steps that are not srun's, such as salloc's shell, from 2^32 down. */
+    const bool shell = getenv("SLURM_PTY_PORT") || number_in("SLURM_STEP_ID", 0) > INT32_MAX;
+    return number_in("SLURM_PROCID", 0) > 0 || (tasks > 1 && !shell);
+}
+
+/* Job scripts set torchrun's variables under srun too, where they do no harm. */
+static tess_status refuse_torchrun(void) {
+    const long copies = getenv("RANK") ? number_in("WORLD_SIZE", 1) : 1;
+    if (copies <= 1 || is_under_mpirun() || (was_launched() && !getenv("TORCHELASTIC_RUN_ID"))) {
+        return TESS_OK;
     }
-    return false;
+    return TESS_FAIL(TESS_ERR_STATE,
+                     "RANK and WORLD_SIZE say that torchrun or the like started %ld copies, but it "
+                     "starts no MPI, so each would run alone; use `mpirun -n %ld`, or unset "
+                     "WORLD_SIZE to run alone",
+                     copies, copies);
 }
 
 tess_status tess_launch_join(MPI_Comm *comm, bool *held) {
@@ -28,6 +54,7 @@ tess_status tess_launch_join(MPI_Comm *comm, bool *held) {
         return TESS_FAIL(TESS_ERR_STATE, "MPI has ended and cannot start again; to make contexts "
                                          "one after another, call MPI_Init_thread yourself");
     }
+    if (!started) TESS_TRY(refuse_torchrun());
     if (!started && !was_launched()) return TESS_OK;
     if (!started && MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &provided) != MPI_SUCCESS) {
         return TESS_FAIL(TESS_ERR_TRANSPORT, "MPI did not start");

@@ -13,10 +13,18 @@ add_empty_run(always_skipped "has the ranks for it" ${two_only} TESSERA_TEST_FIL
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 add_executable(launch launch.c)
-target_link_libraries(launch PRIVATE tessera)
+target_link_libraries(launch PRIVATE tessera MPI::MPI_C)
 foreach(choice retry give_up)
   tess_add_test(launch.${choice} RANKS 2 COMMAND $<TARGET_FILE:launch> ${choice})
 endforeach()
+tess_add_test(launch.srun_shell COMMAND $<TARGET_FILE:launch>
+              ENV SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=8 SLURM_PTY_PORT=1)
+tess_add_test(launch.srun_one_task COMMAND $<TARGET_FILE:launch>
+              ENV SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1 PMIX_RANK=0)
+tess_add_test(launch.torchrun ENV RANK=0 WORLD_SIZE=4
+              COMMAND sh -c [["$1" 2>&1 | grep "mpirun -n 4"]] sh $<TARGET_FILE:launch>)
+tess_add_test(launch.torchrun_variables RANKS 2 ENV RANK=0 WORLD_SIZE=2
+              COMMAND $<TARGET_FILE:launch> retry)
 
 add_executable(stuck_rank stuck_rank.c)
 target_link_libraries(stuck_rank PRIVATE tessera)
