@@ -58,3 +58,7 @@ add_trainer_suite(output core plan sample matrix reports all_plans standin plan)
 if(TARGET tessera-llama-standin)
   set_property(TEST llama_parity.features.standin APPEND PROPERTY LABELS matrix)
 endif()
+
+tess_add_test(llama_from_pytorch LABELS python
+              COMMAND sh -c [[test -n "$TESSERA_PYTHON" || exit 77 && "$TESSERA_PYTHON" "$@"]] sh
+              ${CMAKE_CURRENT_SOURCE_DIR}/from_pytorch.py $<TARGET_FILE:tessera-llama>)
