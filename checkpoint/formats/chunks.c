@@ -1,6 +1,7 @@
 #include "checkpoint/formats/chunks.h"
 
 #include "checkpoint/formats/text.h"
+#include "checkpoint/io/pool.h"
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <zlib.h>
@@ -18,8 +19,11 @@ tess_status tess_chunks_create(const char *folder, tess_chunk_store **out) {
 
 void tess_chunks_close(void *state) {
     tess_chunk_store *store = state;
-    tess_io_close(&store->current);
-    for (int64_t i = 0; i < store->file_count; i++) free(store->files[i].name);
+    for (int64_t i = 0; i < store->file_count; i++) {
+        if (store->files[i].open) tess_io_close(store->files[i].open);
+        free(store->files[i].open);
+        free(store->files[i].name);
+    }
     free(store->files);
     free(store->chunks);
     free(store->lists);
@@ -65,20 +69,24 @@ tess_status tess_chunks_add(tess_chunk_store *store, const tess_catalog *catalog
 }
 
 tess_status tess_chunks_select(tess_chunk_store *store, int64_t index) {
-    if (store->current.path && store->current_index == index) return TESS_OK;
     tess_chunk_file *file = &store->files[index];
-    tess_io_close(&store->current);
-    const tess_status status = tess_io_open(store->folder, file->name, &store->current);
-    /* A checkpoint that lacks one of its files is damaged, not absent. */
-    if (status != TESS_OK) return status == TESS_ERR_NOT_FOUND ? TESS_ERR_CORRUPT : status;
-    store->current_index = index;
+    if (!file->open) TESS_TRY(TESS_NEW(file->open, 1));
+    if (file->open->path && store->current == file->open) return TESS_OK;
+    store->current = file->open;
+    if (!file->open->path) {
+        const tess_status status =
+            tess_io_open_pooled(store->folder, file->name, file->open, &store->passing);
+        /* A checkpoint that lacks one of its files is damaged, not absent. */
+        if (status != TESS_OK) return status == TESS_ERR_NOT_FOUND ? TESS_ERR_CORRUPT : status;
+    }
     struct stat found;
-    if (fstat(store->current.fd, &found) != 0) return tess_io_errno("examine", file->name);
-    const int64_t facts[] = {found.st_size, found.st_mtim.tv_sec, found.st_mtim.tv_nsec};
+    if (fstat(file->open->fd, &found) != 0) return tess_io_errno("examine", file->name);
+    const int64_t facts[] = {found.st_size, found.st_mtim.tv_sec, found.st_mtim.tv_nsec,
+                             found.st_nlink > 0};
     const uint64_t identity = tess_digest_bytes(0, facts, sizeof facts) | 1;
     if (!file->identity) file->identity = identity;
     if (file->identity == identity) return TESS_OK;
-    tess_io_close(&store->current);
+    tess_io_close(store->current);
     return TESS_FAIL(TESS_ERR_CORRUPT, "%s changed while it was being read", file->name);
 }
 
@@ -146,7 +154,7 @@ static int64_t run_of(const tess_box *a, const tess_box *b) {
 
 static tess_status read_bytes(const tess_chunk_store *store, tess_file_chunk *chunk, void *into,
                               int64_t bytes, int64_t offset) {
-    TESS_TRY(tess_io_read(&store->current, into, bytes, chunk->position + offset));
+    TESS_TRY(tess_io_read(store->current, into, bytes, chunk->position + offset));
     tess_chunk_crc *crc = &chunk->crc;
     if (store->skip_checksums || !crc->bytes || (offset && offset != crc->bytes_seen))
         return TESS_OK;
@@ -200,7 +208,7 @@ static tess_status move(const transfer *t, tess_box to, tess_box from) {
 static tess_status prepare(tess_chunk_store *store, tess_dtype dtype, tess_file_chunk *chunk) {
     TESS_TRY(tess_chunks_select(store, chunk->file));
     if (!chunk->wrapper_bytes) return TESS_OK;
-    const tess_status status = store->unwrap(&store->current, dtype, chunk);
+    const tess_status status = store->unwrap(store->current, dtype, chunk);
     return tess_error_wrap(status, "%s", store->files[chunk->file].name);
 }
 
@@ -231,21 +239,17 @@ tess_status tess_chunks_check(void *state, const tess_read_request *request) {
     return visit(state, request, false);
 }
 
-tess_status tess_chunks_verify(void *state, const tess_catalog_tensor *tensor,
+tess_status tess_chunks_verify(void *state, const tess_catalog_tensor *tensor, int64_t box,
                                int64_t *bytes_read) {
     tess_chunk_store *store = state;
-    const tess_chunk_list *list = &store->lists[tensor->id];
+    tess_file_chunk *chunk = &store->chunks[store->lists[tensor->id].first + box];
     const int64_t item_bytes = (int64_t)tess_dtype_bytes(tensor->stored.dtype);
-    for (int64_t c = 0; c < list->count; c++) {
-        tess_file_chunk *chunk = &store->chunks[list->first + c];
-        TESS_TRY(prepare(store, tensor->stored.dtype, chunk));
-        const int64_t total =
-            tess_max(chunk->crc.bytes, (chunk->box.offset + span_of(&chunk->box)) * item_bytes);
-        for (int64_t at = 0; at < total; at += SCRATCH_BYTES) {
-            TESS_TRY(
-                read_bytes(store, chunk, store->scratch, tess_min(SCRATCH_BYTES, total - at), at));
-        }
-        *bytes_read += total;
+    TESS_TRY(prepare(store, tensor->stored.dtype, chunk));
+    const int64_t total =
+        tess_max(chunk->crc.bytes, (chunk->box.offset + span_of(&chunk->box)) * item_bytes);
+    for (int64_t at = 0; at < total; at += SCRATCH_BYTES) {
+        TESS_TRY(read_bytes(store, chunk, store->scratch, tess_min(SCRATCH_BYTES, total - at), at));
     }
+    *bytes_read += total;
     return TESS_OK;
 }

@@ -22,8 +22,9 @@ typedef struct tess_file_chunk {
 
 typedef struct tess_chunk_file {
     char *name;
-    int64_t rank;      /* that wrote it, or -1 */
-    uint64_t identity; /* of the file as first opened; 0 before that */
+    tess_io_file *open; /* NULL before its first use */
+    int64_t rank;       /* that wrote it, or -1 */
+    uint64_t identity;  /* of the file as first opened; 0 before that */
 } tess_chunk_file;
 
 typedef struct tess_chunk_list {
@@ -40,9 +41,7 @@ typedef struct tess_chunk_store {
     size_t file_capacity, chunk_capacity, list_capacity;
     /* Sets the chunk's position, offset and strides from its container, within which they stay. */
     tess_status (*unwrap)(const tess_io_file *file, tess_dtype dtype, tess_file_chunk *chunk);
-    /* One file is open at a time, so no number of them meets the limit on descriptors. */
-    tess_io_file current;
-    int64_t current_index;
+    tess_io_file *current, *passing;
     char *scratch;
     bool skip_checksums;
 } tess_chunk_store;
@@ -71,7 +70,8 @@ tess_status tess_chunks_boxes(void *state, const tess_catalog_tensor *tensor,
                               tess_stored_box **boxes, int64_t *count);
 tess_status tess_chunks_read(void *state, const tess_read_request *request);
 tess_status tess_chunks_check(void *state, const tess_read_request *request);
-tess_status tess_chunks_verify(void *state, const tess_catalog_tensor *tensor, int64_t *bytes_read);
+tess_status tess_chunks_verify(void *state, const tess_catalog_tensor *tensor, int64_t box,
+                               int64_t *bytes_read);
 void tess_chunks_close(void *state);
 
 #endif

@@ -195,7 +195,7 @@ static tess_status read_value(survey *s, const char *key, const char *name) {
     found->used = true;
     TESS_TRY(tess_chunks_select(s->store, found->file));
     const tess_status status =
-        tess_torch_add_value(&s->store->current, found->position, found->bytes, name, s->catalog);
+        tess_torch_add_value(s->store->current, found->position, found->bytes, name, s->catalog);
     return tess_error_wrap(status, "%s", s->store->files[found->file].name);
 }
 

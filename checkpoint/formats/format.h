@@ -40,8 +40,9 @@ typedef struct tess_reader_format {
     tess_status (*read)(void *state, const tess_read_request *request);
     /* Optional: what tess_reader_check does. Without it only the coverage of `boxes` is checked. */
     tess_status (*check)(void *state, const tess_read_request *request);
-    /* Optional: reads all of a tensor against its checksums, where `read` may not see them all. */
-    tess_status (*verify)(void *state, const tess_catalog_tensor *tensor, int64_t *bytes_read);
+    /* Optional: reads one of `boxes` against its checksums, where `read` may not see them all. */
+    tess_status (*verify)(void *state, const tess_catalog_tensor *tensor, int64_t box,
+                          int64_t *bytes_read);
     void (*close)(void *state);
 } tess_reader_format;
 
@@ -49,6 +50,10 @@ typedef struct tess_reader_format {
  * no payload and ignores the pieces' `data`: a load calls it before it touches its destination. */
 tess_status tess_reader_check(tess_reader *reader, const char *name, const tess_piece *pieces,
                               int64_t piece_count);
+
+/* Checks part `part` of `parts` of the checkpoint: its files and, with `payload`, their checksums.
+ * Parts are runs of files, so all of them together open each file about once. */
+tess_status tess_reader_check_part(tess_reader *reader, bool payload, int32_t part, int32_t parts);
 
 /* What a writer was told. It outlives the format's state. */
 typedef struct tess_write_plan {

@@ -257,25 +257,68 @@ static tess_status read_through(tess_reader *reader, const tess_catalog_tensor *
     return TESS_OK;
 }
 
-tess_status tess_reader_verify(tess_reader *reader, const char *name) {
+/* Part `index` of `count` of a checkpoint, seen from a tensor that lies `position` (0 to 1) of the
+ * way through each writer's file. */
+typedef struct portion {
+    int32_t index, count;
+    double position;
+    bool payload;
+} portion;
+
+static tess_status verify_portion(tess_reader *reader, const char *name, const portion *p) {
     const tess_catalog_tensor *tensor = NULL;
     const tess_stored_box *boxes = NULL;
     int64_t count = 0;
     TESS_TRY(look_up(reader, name, &tensor));
     TESS_TRY(tess_reader_boxes(reader, name, &boxes, &count));
     const tess_stored_tensor *stored = &tensor->stored;
+    const tess_reader_format *format = reader->format;
     const int64_t bytes =
         tess_shape_numel(&stored->shape) * (int64_t)tess_dtype_bytes(stored->dtype);
     char *buffer = NULL;
-    tess_status status = tess_stored_boxes_check(&stored->shape, boxes, count);
-    if (status == TESS_OK && reader->format->verify) {
-        return about(reader->format->verify(reader->state, tensor, &reader->bytes_read), reader,
-                     name);
+    tess_status status = TESS_OK;
+    if ((int32_t)(p->position * p->count) == p->index) {
+        status = tess_stored_boxes_check(&stored->shape, boxes, count);
     }
-    if (status == TESS_OK) status = TESS_NEW(buffer, tess_min(bytes + 1, VERIFY_BYTES));
+    if (status == TESS_OK && p->payload && !format->verify) {
+        status = TESS_NEW(buffer, tess_min(bytes + 1, VERIFY_BYTES));
+    }
+    const double writers = (double)tess_max(1, reader->catalog.info.rank_count);
     for (int64_t i = 0; i < count && status == TESS_OK; i++) {
-        status = read_through(reader, tensor, &boxes[i].box, buffer);
+        const double rank = (double)boxes[i].rank;
+        const double at = rank < 0 ? p->position : (rank + p->position) / writers;
+        if (tess_min((int64_t)(at * p->count), p->count - 1) != p->index) continue;
+        if (p->payload) {
+            status = buffer ? read_through(reader, tensor, &boxes[i].box, buffer)
+                            : format->verify(reader->state, tensor, i, &reader->bytes_read);
+        } else if (format->check) {
+            const tess_piece piece = {.box = boxes[i].box};
+            status = request_pieces(reader, tensor, stored->dtype, &piece, 1, true);
+        }
     }
     free(buffer);
     return about(status, reader, name);
+}
+
+tess_status tess_reader_verify(tess_reader *reader, const char *name) {
+    return verify_portion(reader, name, &(portion){.count = 1, .payload = true});
+}
+
+static double weight_of(const tess_stored_tensor *tensor) {
+    return 1 + (double)tess_shape_numel(&tensor->shape) * (double)tess_dtype_bytes(tensor->dtype);
+}
+
+tess_status tess_reader_check_part(tess_reader *reader, bool payload, int32_t part, int32_t parts) {
+    const tess_stored_tensor *tensor;
+    double total = 0, before = 0;
+    for (int64_t t = 0; (tensor = tess_reader_tensor(reader, t)); t++) total += weight_of(tensor);
+    for (int64_t t = 0; (tensor = tess_reader_tensor(reader, t)); t++) {
+        const tess_piece whole = {.box = tess_box_whole(&tensor->shape)};
+        TESS_TRY(parts == 1 && !payload
+                     ? tess_reader_check(reader, tensor->name, &whole, 1)
+                     : verify_portion(reader, tensor->name,
+                                      &(portion){part, parts, before / total, payload}));
+        before += weight_of(tensor);
+    }
+    return TESS_OK;
 }

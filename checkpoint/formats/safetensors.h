@@ -12,16 +12,17 @@
 #define TESS_MODEL_PREFIX "model/"
 
 typedef struct tess_safetensors_entry {
-    const char *name; /* lent by the header's JSON */
+    const char *name; /* lent by the header's text */
     tess_dtype dtype;
     tess_shape shape;
     int64_t begin, end; /* bytes from the start of the payload */
 } tess_safetensors_entry;
 
 typedef struct tess_safetensors_header {
-    json_t *json;
-    json_t *metadata; /* lent by `json`: an object of strings, or NULL */
-    tess_safetensors_entry *entries;
+    char *text;
+    json_t *metadata;                /* an object of strings, or NULL */
+    tess_safetensors_entry *entries; /* by name */
+    size_t capacity;
     int64_t count;
     int64_t payload_position;
 } tess_safetensors_header;
@@ -29,6 +30,7 @@ typedef struct tess_safetensors_header {
 /* Reads a header and checks it against the file's size. Clear it after a failure too. */
 tess_status tess_safetensors_header_read(const tess_io_file *file, tess_safetensors_header *header);
 void tess_safetensors_header_clear(tess_safetensors_header *header);
+bool tess_safetensors_header_has(const tess_safetensors_header *header, const char *name);
 
 /* The bytes that start a file of these entries, for free(). Sorts the entries as the reference
  * implementation does, widest type first, which aligns them all, and sets their begin and end. */

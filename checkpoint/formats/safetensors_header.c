@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#define METADATA "__metadata__"
+
 /* In the order that the reference implementation lays them out. */
 static const struct {
     const char *name;
@@ -95,24 +97,86 @@ static tess_status check_payload(tess_safetensors_header *header, int64_t availa
     return TESS_OK;
 }
 
-static tess_status parse_entries(tess_safetensors_header *header) {
-    TESS_TRY(TESS_NEW(header->entries, json_object_size(header->json) + 1));
-    const char *name;
-    json_t *json;
-    json_object_foreach(header->json, name, json) {
-        if (strcmp(name, "__metadata__") == 0) {
-            if (json_is_null(json)) continue;
-            if (!json_is_object(json)) {
-                return TESS_FAIL(TESS_ERR_CORRUPT, "\"__metadata__\" is not an object");
-            }
-            header->metadata = json;
-            continue;
-        }
-        tess_safetensors_entry *entry = &header->entries[header->count++];
-        entry->name = name;
-        TESS_TRY(tess_error_wrap(parse_entry(json, entry), "tensor '%.200s'", name));
+static tess_status parse_member(tess_safetensors_header *header, const char *name, const char *text,
+                                size_t bytes) {
+    if (strcmp(name, METADATA) == 0) {
+        if (header->metadata) return TESS_FAIL(TESS_ERR_CORRUPT, "duplicate \"" METADATA "\"");
+        return tess_starts_with(text, "null")
+                   ? TESS_OK
+                   : tess_json_parse(text, bytes, JSON_REJECT_DUPLICATES, "\"" METADATA "\"",
+                                     &header->metadata);
+    }
+    TESS_TRY(TESS_RESERVE(header->entries, header->capacity, header->count + 1));
+    tess_safetensors_entry *entry = &header->entries[header->count++];
+    *entry = (tess_safetensors_entry){.name = name};
+    json_t *json = NULL;
+    tess_status status = tess_json_parse(text, bytes, JSON_REJECT_DUPLICATES, "its entry", &json);
+    if (status == TESS_OK) status = parse_entry(json, entry);
+    json_decref(json);
+    return tess_error_wrap(status, "tensor '%.200s'", name);
+}
+
+/* Moves past `mark` and the space around it, if it comes next. */
+static bool take(char **at, char mark) {
+    *at += strspn(*at, " \t\r\n");
+    if (**at != mark) return false;
+    *at += 1 + strspn(*at + 1, " \t\r\n");
+    return true;
+}
+
+/* Moves past a string, and decodes it where it stood. */
+static tess_status take_name(char **at, const char *end) {
+    json_error_t error;
+    json_t *name =
+        json_loadb(*at, (size_t)(end - *at), JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK, &error);
+    if (!name && (!error.text[0] || json_error_code(&error) == json_error_out_of_memory)) {
+        return TESS_FAIL(TESS_ERR_MEMORY, "out of memory while parsing the header");
+    }
+    if (!name) return TESS_FAIL(TESS_ERR_CORRUPT, "the header is not valid JSON: %s", error.text);
+    memcpy(*at, json_string_value(name), json_string_length(name) + 1);
+    *at += error.position;
+    json_decref(name);
+    return TESS_OK;
+}
+
+/* One member at a time: as one tree, a header would take twenty times its size. */
+static tess_status parse_members(tess_safetensors_header *header, size_t length) {
+    char *at = header->text, *end = at + length;
+    bool more = take(&at, '{'), closed = more && take(&at, '}');
+    while (more && !closed && *at == '"') {
+        const char *name = at;
+        TESS_TRY(take_name(&at, end));
+        if (!take(&at, ':')) break;
+        size_t cost = 0;
+        const size_t bytes =
+            tess_starts_with(at, "null") ? 4 : tess_json_measure(at, (size_t)(end - at), &cost);
+        TESS_TRY(parse_member(header, name, at, bytes));
+        at += bytes;
+        more = take(&at, ',');
+        closed = !more && take(&at, '}');
+    }
+    if (closed && at == end) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_CORRUPT, "the header is not valid JSON at its byte %td",
+                     at - header->text);
+}
+
+static int compare_names(const void *a, const void *b) {
+    return strcmp(((const tess_safetensors_entry *)a)->name,
+                  ((const tess_safetensors_entry *)b)->name);
+}
+
+static tess_status sort_by_name(tess_safetensors_header *header) {
+    qsort(header->entries, (size_t)header->count, sizeof *header->entries, compare_names);
+    for (int64_t i = 1; i < header->count; i++) {
+        if (compare_names(&header->entries[i - 1], &header->entries[i]) != 0) continue;
+        return TESS_FAIL(TESS_ERR_CORRUPT, "duplicate tensor '%.200s'", header->entries[i].name);
     }
     return TESS_OK;
+}
+
+bool tess_safetensors_header_has(const tess_safetensors_header *header, const char *name) {
+    const tess_safetensors_entry key = {.name = name};
+    return bsearch(&key, header->entries, (size_t)header->count, sizeof key, compare_names) != NULL;
 }
 
 /* Says what a file is instead, where that is a common mistake. */
@@ -155,19 +219,17 @@ tess_status tess_safetensors_header_read(const tess_io_file *file,
                          "truncated: the header takes %" PRId64 " bytes and the file has %" PRId64,
                          header->payload_position, file->bytes);
     }
-    char *text = NULL;
-    TESS_TRY(TESS_NEW(text, length + 1));
-    tess_status status = tess_io_read(file, text, (int64_t)length, 8);
-    if (status == TESS_OK)
-        status = tess_json_parse(text, length, JSON_REJECT_DUPLICATES, "the header", &header->json);
-    free(text);
-    TESS_TRY(status);
-    TESS_TRY(parse_entries(header));
-    return check_payload(header, file->bytes - header->payload_position);
+    TESS_TRY(TESS_NEW(header->text, length + 1));
+    TESS_TRY(TESS_RESERVE(header->entries, header->capacity, 1));
+    TESS_TRY(tess_io_read(file, header->text, (int64_t)length, 8));
+    TESS_TRY(parse_members(header, length));
+    TESS_TRY(check_payload(header, file->bytes - header->payload_position));
+    return sort_by_name(header);
 }
 
 void tess_safetensors_header_clear(tess_safetensors_header *header) {
-    json_decref(header->json);
+    json_decref(header->metadata);
+    free(header->text);
     free(header->entries);
     *header = (tess_safetensors_header){0};
 }
@@ -197,7 +259,7 @@ tess_status tess_safetensors_header_write(tess_safetensors_entry **entries, int6
     json_t *header = json_object();
     char *text = NULL;
     tess_status status;
-    TESS_TRY_GOTO(tess_json_put(header, "__metadata__", json_incref(metadata)));
+    TESS_TRY_GOTO(tess_json_put(header, METADATA, json_incref(metadata)));
     for (int64_t i = 0; i < count; i++) {
         entries[i]->begin = i ? entries[i - 1]->end : 0;
         entries[i]->end = entries[i]->begin + payload_bytes(entries[i]);

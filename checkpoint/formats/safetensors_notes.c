@@ -75,8 +75,8 @@ static tess_status read_own_notes(const json_t *notes, tess_catalog *catalog) {
  */
 static tess_status read_foreign_key(const tess_safetensors_header *header, const char *key,
                                     const char *text, tess_catalog *catalog) {
-    const bool tied = strchr(key, '.') && json_object_get(header->json, text) &&
-                      !json_object_get(header->json, key);
+    const bool tied = strchr(key, '.') && tess_safetensors_header_has(header, text) &&
+                      !tess_safetensors_header_has(header, key);
     char *name = NULL, *target = NULL;
     tess_status status;
     TESS_TRY_GOTO(

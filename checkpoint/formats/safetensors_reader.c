@@ -172,7 +172,7 @@ static tess_status read_file(survey *s, int64_t file) {
     tess_safetensors_header header;
     json_t *verbatim = NULL, *sharding = NULL;
     tess_status status;
-    TESS_TRY_GOTO(tess_safetensors_header_read(&s->store->current, &header));
+    TESS_TRY_GOTO(tess_safetensors_header_read(s->store->current, &header));
     TESS_TRY_GOTO(tess_safetensors_notes_read(&header, s->seen, s->catalog, &verbatim));
     const char *info = json_string_value(json_object_get(header.metadata, "DCP_SHARDING_INFO"));
     if (info)

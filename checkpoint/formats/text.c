@@ -95,8 +95,35 @@ cleanup:
     return status;
 }
 
+size_t tess_json_measure(const char *text, size_t bytes, size_t *cost) {
+    int64_t depth = 0;
+    bool quoted = false;
+    *cost = 0;
+    for (size_t i = 0; i < bytes; i++) {
+        const char c = text[i];
+        if (c == '"') quoted = !quoted;
+        if (quoted) {
+            i += c == '\\';
+            continue;
+        }
+        *cost += c == '{' ? 256 : c == '[' ? 160 : c == ':' ? 96 : c == ',' ? 64 : 0;
+        depth += (c == '{' || c == '[') - (c == '}' || c == ']');
+        if (depth == 0 && (c == '}' || c == ']')) return i + 1;
+    }
+    return bytes;
+}
+
 tess_status tess_json_parse(const char *text, size_t bytes, size_t flags, const char *what,
                             json_t **out) {
+    enum { MAX_TREE_BYTES = 256 << 20 };
+    size_t cost = 0;
+    *out = NULL;
+    (void)tess_json_measure(text, bytes, &cost);
+    if (cost > MAX_TREE_BYTES) {
+        return TESS_FAIL(TESS_ERR_CORRUPT,
+                         "%s has so many items that they would take %zu MiB; the limit is %d", what,
+                         cost >> 20, MAX_TREE_BYTES >> 20);
+    }
     json_error_t error;
     *out = json_loadb(text, bytes, flags, &error);
     if (json_is_object(*out)) return TESS_OK;

@@ -34,6 +34,10 @@ bool tess_text_is_utf8(const void *data, size_t bytes);
 /* A view of bytes as a STRING value if they can be one, and otherwise as BYTES. */
 tess_value tess_text_value(const void *data, size_t bytes);
 
+/* The length of the object or array that starts `text`, without parsing it. *cost is about what
+ * Jansson would allocate for it, strings apart: up to a hundred times its length. */
+size_t tess_json_measure(const char *text, size_t bytes, size_t *cost);
+
 /* Parses a JSON object with Jansson's `flags`. `what` names the text in messages. */
 tess_status tess_json_parse(const char *text, size_t bytes, size_t flags, const char *what,
                             json_t **out);

@@ -1,11 +1,10 @@
 /* Reads sharded and full checkpoints, without HDF5. Shard files are opened on first use. */
 #include "checkpoint/formats/format.h"
+#include "checkpoint/io/pool.h"
 #include "checkpoint/native/fetch.h"
 #include "checkpoint/native/folder.h"
 
 #include <fcntl.h>
-
-enum { MAX_OPEN_FILES = 128 };
 
 /* A file with payload: a shard, or the full file. */
 typedef struct part {
@@ -22,8 +21,7 @@ typedef struct native_reader {
     part **parts; /* by rank */
     int64_t part_count;
     bool *covered; /* by tiling: it is known to cover its shape */
-    part *open[MAX_OPEN_FILES];
-    int64_t open_count; /* ever */
+    tess_io_file *passing;
     tess_fetcher *fetcher;
     bool salvage;
 } native_reader;
@@ -87,15 +85,12 @@ static tess_status use_part(native_reader *reader, int64_t rank, bool open, part
     part *p = *out;
     if (p->checked && !open) return TESS_OK;
     if (!p->file.path) {
-        part **slot = &reader->open[reader->open_count++ % MAX_OPEN_FILES];
-        if (*slot) tess_io_close(&(*slot)->file);
-        *slot = NULL;
-        const tess_status status = tess_io_open(reader->folder, p->name.text, &p->file);
+        const tess_status status =
+            tess_io_open_pooled(reader->folder, p->name.text, &p->file, &reader->passing);
         if (status == TESS_ERR_NOT_FOUND) {
             return TESS_FAIL(TESS_ERR_CORRUPT, "the file %s is missing", p->name.text);
         }
         TESS_TRY(status);
-        *slot = p;
         (void)posix_fadvise(p->file.fd, 0, 0, POSIX_FADV_SEQUENTIAL);
     }
     return p->checked ? TESS_OK : check_shard(reader, rank, p);

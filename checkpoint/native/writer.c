@@ -1,12 +1,11 @@
 /* Writes sharded and full checkpoints from one process. */
 #include "checkpoint/formats/format.h"
 #include "checkpoint/io/draft.h"
+#include "checkpoint/io/pool.h"
 #include "checkpoint/native/dense.h"
 #include "checkpoint/native/folder.h"
 #include "checkpoint/native/output.h"
 #include "checkpoint/native/skeleton.h"
-
-#include <sys/resource.h>
 
 enum { SCRATCH_BYTES = 256 << 10 };
 
@@ -134,11 +133,8 @@ static tess_status native_begin(const tess_write_plan *plan, void **state) {
     }
     TESS_TRY(tess_manifest_check_limits(manifest));
 
-    /* Each file takes two descriptors; use at most half of them. */
-    struct rlimit limit = {0};
-    (void)getrlimit(RLIMIT_NOFILE, &limit);
-    writer->max_open =
-        limit.rlim_cur > 1 << 16 ? 1 << 14 : tess_max(1, (int64_t)limit.rlim_cur / 4);
+    /* Each file takes two descriptors; a quarter of them is what a reader's pool leaves us. */
+    writer->max_open = tess_max(1, tess_min(tess_io_descriptor_limit() / 8, 1 << 14));
     TESS_TRY(TESS_NEW(writer->scratch, SCRATCH_BYTES));
     TESS_TRY(TESS_NEW(writer->targets, full ? 1 : manifest->rank_count));
     writer->target_count = full ? 1 : manifest->rank_count;

@@ -49,28 +49,10 @@ tess_status tess_series_list(const char *folder, tess_bytes *steps) {
     return status;
 }
 
-static double bytes_of(const tess_stored_tensor *tensor) {
-    return 1 + (double)tess_shape_numel(&tensor->shape) * (double)tess_dtype_bytes(tensor->dtype);
-}
-
 tess_status tess_series_check(const char *path, bool payload, int32_t part, int32_t parts) {
     tess_reader *reader;
     TESS_TRY(tess_reader_create(path, NULL, &reader));
-    const int64_t count = tess_reader_info(reader)->tensor_count;
-    double total = 0, before = 0;
-    for (int64_t t = 0; t < count; t++) total += bytes_of(tess_reader_tensor(reader, t));
-
-    /* Each part takes a run of tensors of about the same size, so files are read front to back. */
-    tess_status status = TESS_OK;
-    for (int64_t t = 0; t < count && status == TESS_OK; t++) {
-        const tess_stored_tensor *tensor = tess_reader_tensor(reader, t);
-        const tess_piece whole = {.box = tess_box_whole(&tensor->shape)};
-        if (tess_min((int64_t)(before / total * parts), parts - 1) == part) {
-            status = payload ? tess_reader_verify(reader, tensor->name)
-                             : tess_reader_check(reader, tensor->name, &whole, 1);
-        }
-        before += bytes_of(tensor);
-    }
+    const tess_status status = tess_reader_check_part(reader, payload, part, parts);
     tess_reader_release(&reader);
     return status;
 }

@@ -13,7 +13,7 @@ tess_status tess_series_path(const char *folder, int64_t step, char **out);
 /* Appends the folder's steps as int64_t, newest first. A folder that is absent has none. */
 tess_status tess_series_list(const char *folder, tess_bytes *steps);
 
-/* Checks the tensors that fall to part `part` of `parts`: that their files are all there and, with
+/* Checks the boxes that fall to part `part` of `parts`: that their files are all there and, with
  * `payload`, that they match their checksums. */
 tess_status tess_series_check(const char *path, bool payload, int32_t part, int32_t parts);
 

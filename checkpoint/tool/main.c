@@ -5,6 +5,7 @@
 #include <locale.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 static tess_status run_index(const options *opts) {
     bool added = false;
@@ -36,6 +37,11 @@ int main(int argc, char **argv) {
     /* Names in files are UTF-8 whatever the user's locale. Without this one, all but ASCII is
      * escaped. */
     setlocale(LC_CTYPE, "C.UTF-8");
+    /* Every tensor may have a piece in every shard, so it pays to keep all shards open. */
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+        (void)setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
+    }
     options opts;
     if (options_parse(argc, argv, &opts) != TESS_OK) {
         complain("%s", tess_error_message());

@@ -113,6 +113,9 @@ WRAP(int, open, const char *path, int flags, ...) {
     // NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized): it misses the va_start above
     const int mode = flags & O_CREAT ? va_arg(arguments, int) : 0;
     va_end(arguments);
+    pthread_mutex_lock(&lock);
+    record.opens += strstr(path, "shard-") != NULL;
+    pthread_mutex_unlock(&lock);
     if ((flags & O_EXCL) && fails("create", false)) return -1;
     return __real_open(path, flags, mode);
 }

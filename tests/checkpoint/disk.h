@@ -31,7 +31,7 @@ typedef struct disk_record {
     bool published_unsynced; /* a name was published while written data was not yet synced */
     bool removed_early;      /* something was removed while a published name was not yet synced */
     bool left_unsynced;      /* a published name is still not synced */
-    int64_t publications;
+    int64_t publications, opens;
 } disk_record;
 
 void disk_start(disk_plan chosen);

@@ -1,6 +1,7 @@
 /* The format in one process: fixtures, partial reads, damaged and crafted files, and publishing.
  * With a folder as its argument it writes the sample there instead, for read_sample.py. */
 #include "tests/checkpoint/format.h"
+#include "checkpoint/formats/format.h"
 #include "checkpoint/native/checksum.h"
 #include "checkpoint/native/dense.h"
 #include "checkpoint/native/folder.h"
@@ -131,6 +132,38 @@ static void more_shards_than_open_files(void **state) {
     assert_ok(tess_reader_verify(reader, "w"));
     tess_reader_release(&reader);
     assert_int_equal(setrlimit(RLIMIT_NOFILE, &usual), 0);
+}
+
+static void each_shard_is_opened_once(void **state) {
+    enum { SHARDS = 200, TENSORS = 8, PARTS = 5 };
+    static const int32_t zeros[SHARDS];
+    const tess_writer_opts opts = TESS_WRITER_OPTS(.mesh = TESS_SHAPE(SHARDS));
+    const tess_layout layout = {TESS_SHAPE(SHARDS), {TESS_SHARD(0)}};
+    tess_writer *writer;
+    assert_ok(tess_writer_create(target.text, &opts, &writer));
+    for (char name[] = "a"; *name < 'a' + TENSORS; ++*name) {
+        assert_ok(tess_writer_add_tensor(writer, name, TESS_I32, &layout));
+    }
+    assert_ok(tess_writer_begin(writer));
+    for (char name[] = "a"; *name < 'a' + TENSORS; ++*name) {
+        assert_ok(tess_writer_append(writer, name, zeros, SHARDS));
+    }
+    assert_ok(tess_writer_publish(writer));
+    tess_writer_release(&writer);
+
+    for (int32_t parts = 1; parts <= PARTS; parts += PARTS - 1) {
+        int64_t bytes = 0;
+        disk_stop();
+        for (int32_t part = 0; part < parts; part++) {
+            tess_reader *reader;
+            assert_ok(tess_reader_create(target.text, NULL, &reader));
+            assert_ok(tess_reader_check_part(reader, true, part, parts));
+            bytes += tess_reader_bytes_read(reader);
+            tess_reader_release(&reader);
+        }
+        assert_in_range(disk_stop().opens, SHARDS, SHARDS + parts - 1);
+        assert_int_equal(bytes, SHARDS * TENSORS * (sizeof *zeros + sizeof(uint64_t)));
+    }
 }
 
 static void a_partial_read_is_verified(void **state) {
@@ -277,6 +310,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(checksums_are_xxh3_at_every_width),
         FOLDER_TEST(any_box_reads_back),
         FOLDER_TEST(more_shards_than_open_files),
+        FOLDER_TEST(each_shard_is_opened_once),
         FOLDER_TEST(a_partial_read_is_verified),
         FOLDER_TEST(no_damage_gives_wrong_values),
         FOLDER_TEST(crafted_files_get_a_message),

@@ -64,6 +64,8 @@ static void offsets_past_four_gibibytes_are_read(void **state) {
     assert_string_equal(found, "mark");
 }
 
+#define EMPTY "{'dtype':'U8','shape':[0],'data_offsets':[0,0]}"
+
 static void malformed_files_are_refused_with_the_cause(void **state) {
     static const struct {
         const char *header;
@@ -83,7 +85,10 @@ static void malformed_files_are_refused_with_the_cause(void **state) {
          "tensor 'a'"},
         {"{'a':{'dtype':'U8','shape':[0],'data_offsets':[]}}", 0, "data_offsets"},
         {"{'a':{'shape':[2],'data_offsets':[0,8]}}", 8, "no \"dtype\""},
-        {"{'a':{},'a':{}}", 0, "duplicate"},
+        {"{'a':" EMPTY ",'\\u0061':" EMPTY "}", 0, "duplicate tensor 'a'"},
+        {"{'a':" EMPTY ",}", 0, "not valid JSON"},
+        {"{'a':" EMPTY "} x", 0, "not valid JSON"},
+        {"{'a':null}", 0, "tensor 'a'"},
         {"{'a':", 0, "not valid JSON"},
         {"{'__metadata__':{'k':1}}", 0, "'k' is not a string"},
         {"{'__metadata__':{'tessera':'{\\'aliases\\':{\\'x\\':\\'y\\'}}'}}", 0,
@@ -102,6 +107,13 @@ static void files_over_a_limit_are_refused(void **state) {
     assert_refused("file", TESS_ERR_UNSUPPORTED, "unsupported dtype C64");
     put_safetensors("file", printed(ONE("%01100d"), 0), 8);
     assert_refused("file", TESS_ERR_CORRUPT, "the limit is 1024");
+    enum { NESTED_BYTES = 3000000 };
+    char *nested = scratch_memory(8 + NESTED_BYTES);
+    memcpy(nested, &(int64_t){NESTED_BYTES}, 8);
+    for (int i = 0; i < NESTED_BYTES; i++)
+        nested[8 + i] = *(i < 6 ? &"{\"a\":["[i] : &"{},"[i % 3]);
+    put_file("file", nested, 8 + NESTED_BYTES);
+    assert_refused("file", TESS_ERR_CORRUPT, "so many items");
     put_file("file", "\0\0\0\0\0\1\0\0{}", 10);
     assert_refused("file", TESS_ERR_CORRUPT, "the limit is 100000000");
     put_file("file", "\x40\0\0\0\0\0\0\0{}", 10);

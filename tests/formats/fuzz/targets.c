@@ -126,7 +126,7 @@ static bool zip(const uint8_t *data, size_t bytes) {
     INSIST(tess_chunks_add(store, &catalog, &chunk) == TESS_OK);
     INSIST(tess_chunks_select(store, 0) == TESS_OK);
     const bool is_value =
-        tess_torch_add_value(&store->current, 0, (int64_t)bytes, "v", &catalog) == TESS_OK;
+        tess_torch_add_value(store->current, 0, (int64_t)bytes, "v", &catalog) == TESS_OK;
     float elements[6];
     int64_t bytes_read = 0;
     const tess_piece piece = {elements, chunk.box};
