@@ -1,7 +1,7 @@
 target_sources(tess_offline_objects PRIVATE core/box.c core/cast.c core/dtype.c core/error.c
                core/isa.c core/layout.c core/shape.c core/strided.c core/util.c)
 tess_add_isa_variants(tess_offline_objects core/cast_run.c)
-target_sources(tess_runtime_objects PRIVATE mesh.c runtime/collectives.c runtime/context.c
+target_sources(tess_runtime_objects PRIVATE mesh/mesh.c runtime/collectives.c runtime/context.c
                runtime/control.c runtime/group.c runtime/launch.c runtime/memory.c runtime/ops.c
                runtime/settings.c runtime/stream.c runtime/topology.c runtime/trace.c
                runtime/capacity.c)

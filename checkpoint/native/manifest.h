@@ -6,7 +6,7 @@
 #ifndef TESS_CHECKPOINT_NATIVE_MANIFEST_H
 #define TESS_CHECKPOINT_NATIVE_MANIFEST_H
 
-#include "checkpoint/formats/catalog.h"
+#include "checkpoint/format/catalog.h"
 #include "checkpoint/native/bytes.h"
 #include "checkpoint/native/header.h"
 

@@ -1,5 +1,5 @@
 /* Makes a manifest from a catalog and lists of boxes. */
-#include "checkpoint/formats/format.h"
+#include "checkpoint/format/format.h"
 #include "checkpoint/native/checksum.h"
 #include "checkpoint/native/manifest.h"
 

@@ -1,5 +1,5 @@
 /* Reads sharded and full checkpoints, without HDF5. Shard files are opened on first use. */
-#include "checkpoint/formats/format.h"
+#include "checkpoint/format/format.h"
 #include "checkpoint/io/pool.h"
 #include "checkpoint/native/fetch.h"
 #include "checkpoint/native/folder.h"

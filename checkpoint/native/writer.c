@@ -1,5 +1,5 @@
 /* Writes sharded and full checkpoints from one process. */
-#include "checkpoint/formats/format.h"
+#include "checkpoint/format/format.h"
 #include "checkpoint/io/draft.h"
 #include "checkpoint/io/pool.h"
 #include "checkpoint/native/dense.h"

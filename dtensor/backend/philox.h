@@ -6,8 +6,8 @@
 #ifndef TESS_DTENSOR_BACKEND_PHILOX_H
 #define TESS_DTENSOR_BACKEND_PHILOX_H
 
-#include "dtensor/backend/kernels.h"
 #include "dtensor/core/scalar.h"
+#include "dtensor/runtime/kernels.h"
 
 #include <math.h>
 

@@ -2,8 +2,8 @@
 #ifndef TESS_DTENSOR_RUNTIME_RUNTIME_H
 #define TESS_DTENSOR_RUNTIME_RUNTIME_H
 
-#include "dtensor/backend/backend.h"
 #include "dtensor/core/util.h"
+#include "dtensor/runtime/backend.h"
 #include "dtensor/runtime/control.h"
 
 #include <pthread.h>

@@ -1,4 +1,4 @@
-# These two suites hold both back ends to dtensor/backend/backend.h and kernels.h.
+# These two suites hold both back ends to dtensor/runtime/backend.h and kernels.h.
 tess_add_suite(backend_kernels SOURCES kernels.c buffers.c elementwise.c optimizer.c layers.c gemm.c
                products.c
                RANKS 1 DELAYED_RANKS 1 STANDIN_RANKS 1)

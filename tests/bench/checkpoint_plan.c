@@ -5,10 +5,10 @@
  *
  * A save's time is that of its longest path without the network: one rank's offer, the merge of all
  * offers, one rank's file layout, and the durable index. Prints one JSON object. */
-#include "checkpoint/load/load.h"
+#include "checkpoint/distributed/load/load.h"
+#include "checkpoint/distributed/save/plan.h"
 #include "checkpoint/native/folder.h"
 #include "checkpoint/native/skeleton.h"
-#include "checkpoint/save/plan.h"
 #include "tests/bench/checkpoint_model.h"
 #include "tests/bench/timing.h"
 

@@ -1,7 +1,7 @@
 /* The format in one process: fixtures, partial reads, damaged and crafted files, and publishing.
  * With a folder as its argument it writes the sample there instead, for read_sample.py. */
 #include "tests/checkpoint/format.h"
-#include "checkpoint/formats/format.h"
+#include "checkpoint/format/format.h"
 #include "checkpoint/native/checksum.h"
 #include "checkpoint/native/dense.h"
 #include "checkpoint/native/folder.h"

@@ -1,7 +1,7 @@
 #include "tests/formats/suite.h"
 
-#include "checkpoint/formats/format.h"
-#include "checkpoint/formats/torch_names.h"
+#include "checkpoint/format/format.h"
+#include "checkpoint/format/torch_names.h"
 #include <stdlib.h>
 #include <unistd.h>
 

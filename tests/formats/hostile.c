@@ -1,7 +1,7 @@
 /* Replays fuzz/inputs: the valid seeds, random damage to them, and whatever fuzzing has found. */
 #include "tests/formats/suite.h"
 
-#include "checkpoint/formats/text.h"
+#include "checkpoint/format/text.h"
 #include "checkpoint/io/file.h"
 #include "tests/formats/fuzz/targets.h"
 #include <stdlib.h>

@@ -1,8 +1,8 @@
 /* The pickle and zip readers, on input that torch.save would not write. */
 #include "tests/formats/suite.h"
 
-#include "checkpoint/formats/pickle.h"
-#include "checkpoint/formats/torch_save.h"
+#include "checkpoint/foreign/torch/pickle.h"
+#include "checkpoint/foreign/torch/torch_save.h"
 #include "tests/formats/archive.h"
 
 #define PICKLE(literal) "\x80\x02" literal, sizeof(literal) + 1

@@ -1,6 +1,6 @@
 #include "tests/formats/suite.h"
 
-#include "checkpoint/formats/hf_config.h"
+#include "checkpoint/foreign/safetensors/hf_config.h"
 #include <stdlib.h>
 #include <unistd.h>
 

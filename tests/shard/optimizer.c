@@ -1,5 +1,5 @@
 /* Skipped steps, own update rules, and one optimizer over several roots. */
-#include "dtensor/backend/kernels.h"
+#include "dtensor/runtime/kernels.h"
 #include "tests/shard/support.h"
 
 #include <math.h>

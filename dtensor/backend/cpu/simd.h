@@ -2,7 +2,7 @@
 #ifndef TESS_DTENSOR_BACKEND_CPU_SIMD_H
 #define TESS_DTENSOR_BACKEND_CPU_SIMD_H
 
-#include "dtensor/backend/kernels.h"
+#include "dtensor/runtime/kernels.h"
 
 /* Types other than f32 are computed on in blocks of this many elements, which stay in L1. */
 #define TESS_BLOCK_NUMEL 1024

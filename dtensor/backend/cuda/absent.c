@@ -1,6 +1,6 @@
 /* Takes the CUDA back end's place in a build without it. */
-#include "dtensor/backend/backend.h"
 #include "dtensor/core/util.h"
+#include "dtensor/runtime/backend.h"
 
 #include <tessera/interop_cuda.h>
 

@@ -1,8 +1,8 @@
-/* The launchers: C functions that enqueue the kernels behind the slots of backend/kernels.h. */
+/* The launchers: C functions that enqueue the kernels behind the slots of runtime/kernels.h. */
 #ifndef TESS_DTENSOR_BACKEND_CUDA_KERNELS_LAUNCH_H
 #define TESS_DTENSOR_BACKEND_CUDA_KERNELS_LAUNCH_H
 
-#include "dtensor/backend/kernels.h"
+#include "dtensor/runtime/kernels.h"
 
 #include <cuda_runtime_api.h>
 
