@@ -1,5 +1,5 @@
 /* Binding a parameter to its extension, and the two hooks of training. */
-#include "dtensor/runtime/runtime.h"
+#include "dtensor/runtime/services.h"
 #include "ext/extension.h"
 
 #include <stdlib.h>
@@ -122,7 +122,7 @@ tess_status tess_ext_bind(tess_extension *extension, const tess_ext_site *site, 
     tess_status status = TESS_OK;
     char *own_name = NULL;
     *out = NULL;
-    if (!extension) extension = context->extension.data;
+    if (!extension) extension = tess_context_extension(context)->data;
     if (!extension) extension = tess_extension_plain();
 
     TESS_TRY(TESS_NEW(binding, 1));

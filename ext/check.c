@@ -1,7 +1,7 @@
 /* The conformance run: each rule of ext.h that can be tried from outside, hook by hook. */
 #include "ext/check.h"
 
-#include "dtensor/runtime/runtime.h"
+#include "dtensor/runtime/services.h"
 
 #include <malloc.h>
 #include <stdlib.h>
@@ -125,7 +125,7 @@ static tess_status check_agreement(const tess_trial *trial) {
         digest = tess_digest_string(tess_digest_int(digest, layout->parts[i].size),
                                     layout->parts[i].name ? layout->parts[i].name : "");
     }
-    TESS_TRY(tess_control_agree(&trial->everyone->control, TESS_OK, digest,
+    TESS_TRY(tess_control_agree(tess_group_control(trial->everyone), TESS_OK, digest,
                                 "the global shape and parts"));
     digest = tess_digest_shape(0, &binding->local.shape);
     for (int64_t i = 0; i < layout->box_count; i++) {
@@ -134,7 +134,7 @@ static tess_status check_agreement(const tess_trial *trial) {
         digest = tess_digest_bytes(digest, box->start, (size_t)box->ndim * sizeof box->start[0]);
         digest = tess_digest_bytes(digest, box->size, (size_t)box->ndim * sizeof box->size[0]);
     }
-    return tess_control_agree(&binding->call.group->control, TESS_OK, digest,
+    return tess_control_agree(tess_group_control(binding->call.group), TESS_OK, digest,
                               "the local tensor along FSDP's axis");
 }
 
@@ -280,7 +280,7 @@ tess_status tess_ext_check(tess_extension *extension, tess_mesh *mesh, const cha
                         .context = tess_mesh_context(mesh),
                         .everyone = tess_mesh_group(mesh)};
     const tess_status status = start(&trial, shard_axis, samples);
-    TESS_TRY(tess_control_agree(&trial.everyone->control, status,
+    TESS_TRY(tess_control_agree(tess_group_control(trial.everyone), status,
                                 tess_digest_int(0, trial.site.shard_axis), "tess_ext_check"));
     TESS_TRY(status);
 

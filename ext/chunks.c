@@ -1,5 +1,5 @@
 /* Running the four hooks of sharded state dicts. */
-#include "dtensor/runtime/runtime.h"
+#include "dtensor/runtime/services.h"
 #include "ext/extension.h"
 
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* Making, loading and releasing extensions. */
 #include "ext/extension.h"
 
-#include "dtensor/runtime/runtime.h"
+#include "dtensor/runtime/services.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -104,8 +104,8 @@ static void release_attached(void *data) {
 
 void tess_context_set_extension(tess_context *context, tess_extension *extension) {
     if (!context) return;
-    void *previous = context->extension.data;
-    context->extension.data = tess_extension_retain(extension);
-    context->extension.release = release_attached;
+    tess_attachment *attached = tess_context_extension(context);
+    void *previous = attached->data;
+    *attached = (tess_attachment){tess_extension_retain(extension), release_attached};
     release_attached(previous);
 }

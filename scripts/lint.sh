@@ -44,17 +44,8 @@ lint_shell() {
     sources '*.sh' run .ci/run | xargs shellcheck --external-sources
 }
 
-# Includes run one way, and examples and the tool see public headers only.
 lint_layers() {
-    local rule found=0
-    for rule in 'dtensor:ext|shard|checkpoint' 'ext:shard|checkpoint' 'shard:checkpoint' \
-        'examples:dtensor|ext|shard|checkpoint' 'checkpoint/tool:dtensor|ext|shard|checkpoint'; do
-        if git grep -nE "#include \"(\.\./)*(${rule#*:})/" -- "${rule%%:*}" |
-            grep -v '^checkpoint/tool/.*"checkpoint/tool/'; then
-            found=1
-        fi
-    done
-    return $found
+    sources '*.c' '*.h' '*.cu' '*.cuh' '*.cpp' | xargs scripts/check-includes.sh
 }
 
 lint_docs() {

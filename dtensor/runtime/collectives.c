@@ -115,7 +115,7 @@ static tess_status compare(const tess_control *members, tess_status status,
     }
     TESS_TRY(tess_control_agree(members, TESS_OK, digest, what));
     if (!messages) return TESS_OK;
-    TESS_TRY(tess_control_all_reduce(members, &balance, 1, MPI_INT64_T, MPI_SUM, what));
+    TESS_TRY(tess_control_all_reduce(members, &balance, 1, TESS_I64, TESS_SUM, what));
     if (balance == 0) return TESS_OK;
     return TESS_FAIL(TESS_ERR_MISMATCH, "%s: the ranks' sends and receives do not match", what);
 }

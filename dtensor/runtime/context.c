@@ -27,7 +27,7 @@ tess_status tess_context_status(tess_context *context) {
 /* Makes a context that can do nothing yet but agree with its peers. */
 static tess_status join(tess_context *context, MPI_Comm comm) {
     *context = (tess_context){.opts.timeout_seconds = DEFAULT_TIMEOUT_SECONDS,
-                              .control = {context, MPI_COMM_NULL, 0, 1},
+                              .control = {context, 0, 1},
                               .mpi_threads = true,
                               .stage_bytes = STAGE_BYTES,
                               .failure_lock = PTHREAD_MUTEX_INITIALIZER};
@@ -40,9 +40,8 @@ static tess_status join(tess_context *context, MPI_Comm comm) {
     MPI_Query_thread(&level);
     context->mpi_threads = level == MPI_THREAD_MULTIPLE;
     tess_error_set_rank(control->rank);
-    TESS_TRY(tess_mpi_check(context, MPI_Comm_dup(comm, &control->comm), creating));
-    return tess_mpi_check(context, MPI_Comm_set_errhandler(control->comm, MPI_ERRORS_RETURN),
-                          creating);
+    MPI_Comm own;
+    return tess_control_connect(control, MPI_Comm_dup(comm, &own), &own, creating);
 }
 
 static tess_status open_backend(tess_context *context) {
@@ -146,7 +145,8 @@ tess_status tess_context_destroy(tess_context **handle) {
 }
 
 void tess_context_abort(tess_context *context, int exit_code) {
-    if (context && context->control.size > 1) MPI_Abort(context->control.comm, exit_code);
+    if (context && context->control.connected)
+        MPI_Abort(tess_control_comm(&context->control), exit_code);
     _Exit(exit_code);
 }
 
@@ -190,4 +190,20 @@ void tess_context_stats(tess_context *context, tess_stats *stats) {
 void tess_context_reset_peaks(tess_context *context) {
     context->stats.device_peak_bytes = context->stats.device_bytes;
     context->stats.host_peak_bytes = context->stats.host_bytes;
+}
+
+bool tess_context_failed(const tess_context *context) {
+    return atomic_load_explicit(&context->failed, memory_order_acquire);
+}
+
+const tess_context_opts *tess_context_options(const tess_context *context) {
+    return &context->opts;
+}
+
+bool tess_context_allows_threads(const tess_context *context) {
+    return context->mpi_threads;
+}
+
+tess_attachment *tess_context_extension(tess_context *context) {
+    return &context->extension;
 }

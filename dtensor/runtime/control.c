@@ -61,22 +61,36 @@ static tess_status finish(const tess_control *control, int code, MPI_Request *re
     return tess_mpi_wait(control->context, request, 1, what);
 }
 
+MPI_Comm tess_control_comm(const tess_control *control) {
+    MPI_Comm comm;
+    _Static_assert(sizeof comm <= sizeof control->comm, "a control has room for an MPI handle");
+    memcpy(&comm, control->comm, sizeof comm);
+    return comm;
+}
+
+tess_status tess_control_connect(tess_control *control, int code, const MPI_Comm *comm,
+                                 const char *what) {
+    TESS_TRY(tess_mpi_check(control->context, code, what));
+    memcpy(control->comm, comm, sizeof *comm);
+    control->connected = true;
+    return tess_mpi_check(control->context, MPI_Comm_set_errhandler(*comm, MPI_ERRORS_RETURN),
+                          what);
+}
+
 tess_status tess_control_duplicate(const tess_control *control, tess_control *out) {
-    *out = *control;
-    out->comm = MPI_COMM_NULL;
+    *out = (tess_control){control->context, control->rank, control->size};
     if (control->size == 1) return TESS_OK;
     /* The agreement brings the time-out that the blocking duplication lacks. */
     const char *what = "duplicating a communicator";
     TESS_TRY(tess_control_agree(control, TESS_OK, 0, what));
-    return tess_mpi_check(control->context, MPI_Comm_dup(control->comm, &out->comm), what);
+    MPI_Comm own;
+    return tess_control_connect(out, MPI_Comm_dup(tess_control_comm(control), &own), &own, what);
 }
 
 void tess_control_free(tess_control *control) {
-    if (control->size > 1 && control->comm != MPI_COMM_NULL &&
-        !tess_context_failed(control->context)) {
-        MPI_Comm_free(&control->comm);
-    }
-    control->comm = MPI_COMM_NULL;
+    MPI_Comm comm = tess_control_comm(control);
+    if (control->connected && !tess_context_failed(control->context)) MPI_Comm_free(&comm);
+    control->connected = false;
 }
 
 tess_status tess_control_broadcast(const tess_control *control, void *data, size_t bytes,
@@ -85,8 +99,8 @@ tess_status tess_control_broadcast(const tess_control *control, void *data, size
     for (size_t at = 0; control->size > 1 && at < bytes; at += PIECE_BYTES) {
         const int count = (int)(bytes - at < PIECE_BYTES ? bytes - at : PIECE_BYTES);
         MPI_Request request;
-        const int code =
-            MPI_Ibcast((char *)data + at, count, MPI_BYTE, root, control->comm, &request);
+        const int code = MPI_Ibcast((char *)data + at, count, MPI_BYTE, root,
+                                    tess_control_comm(control), &request);
         TESS_TRY(finish(control, code, &request, what));
     }
     return TESS_OK;
@@ -107,23 +121,30 @@ tess_status tess_control_all_gather(const tess_control *control, const void *sen
     }
     MPI_Request request;
     const int code = MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, recv, (int)bytes, MPI_BYTE,
-                                    control->comm, &request);
+                                    tess_control_comm(control), &request);
     return finish(control, code, &request, what);
 }
 
 tess_status tess_control_all_reduce(const tess_control *control, void *values, int32_t count,
-                                    MPI_Datatype type, MPI_Op op, const char *what) {
+                                    tess_dtype dtype, tess_reduce_op op, const char *what) {
     TESS_TRY(tess_context_status(control->context));
     if (control->size == 1 || count == 0) return TESS_OK;
+    MPI_Datatype types[] = {[TESS_U8] = MPI_UINT8_T,
+                            [TESS_I32] = MPI_INT32_T,
+                            [TESS_I64] = MPI_INT64_T,
+                            [TESS_F64] = MPI_DOUBLE};
+    MPI_Op ops[] = {
+        [TESS_SUM] = MPI_SUM, [TESS_AVG] = MPI_SUM, [TESS_MAX] = MPI_MAX, [TESS_MIN] = MPI_MIN};
     MPI_Request request;
-    const int code = MPI_Iallreduce(MPI_IN_PLACE, values, count, type, op, control->comm, &request);
+    const int code = MPI_Iallreduce(MPI_IN_PLACE, values, count, types[dtype], ops[op],
+                                    tess_control_comm(control), &request);
     return finish(control, code, &request, what);
 }
 
 static tess_status share_failure(const tess_control *control, tess_failure *failure, int32_t first,
                                  const char *what) {
     int32_t failures = failure->status != TESS_OK;
-    TESS_TRY(tess_control_all_reduce(control, &failures, 1, MPI_INT32_T, MPI_SUM, what));
+    TESS_TRY(tess_control_all_reduce(control, &failures, 1, TESS_I32, TESS_SUM, what));
     /* A failure that was agreed before keeps the count of the ranks that first met it. */
     if (failure->others == 0 && failure->rank == control->context->control.rank) {
         failure->others = failures - 1;
@@ -143,7 +164,7 @@ static tess_status share_mismatch(const tess_control *control, uint64_t digest, 
     other = first;
     TESS_TRY(tess_control_broadcast(control, &first, sizeof first, 0, what));
     int32_t differing = digest == first.digest ? control->size : control->rank;
-    TESS_TRY(tess_control_all_reduce(control, &differing, 1, MPI_INT32_T, MPI_MIN, what));
+    TESS_TRY(tess_control_all_reduce(control, &differing, 1, TESS_I32, TESS_MIN, what));
     TESS_TRY(tess_control_broadcast(control, &other, sizeof other, differing, what));
 
     tess_failure failure = {.status = TESS_ERR_MISMATCH, .rank = -1};
@@ -168,7 +189,7 @@ tess_status tess_control_vote(const tess_control *control, tess_status status, u
     /* 62 bits, since some MPIs take the minimum of unsigned values as if they were signed. */
     const int64_t mine = (int64_t)(tess_digest_string(digest, what) >> 2);
     int64_t least[] = {status != TESS_OK ? control->rank : control->size, mine, -mine};
-    TESS_TRY(tess_control_all_reduce(control, least, 3, MPI_INT64_T, MPI_MIN, what));
+    TESS_TRY(tess_control_all_reduce(control, least, 3, TESS_I64, TESS_MIN, what));
     if (least[0] < control->size) return share_failure(control, &failure, (int32_t)least[0], what);
     return least[1] == -least[2] ? TESS_OK : share_mismatch(control, (uint64_t)mine, what);
 }
@@ -180,9 +201,10 @@ static tess_status transfer(const tess_control *control, bool sending, void *dat
         const int count = (int)(bytes - at < PIECE_BYTES ? bytes - at : PIECE_BYTES);
         char *piece = (char *)data + at;
         MPI_Request request;
-        const int code = sending
-                             ? MPI_Isend(piece, count, MPI_BYTE, peer, 0, control->comm, &request)
-                             : MPI_Irecv(piece, count, MPI_BYTE, peer, 0, control->comm, &request);
+        const int code =
+            sending
+                ? MPI_Isend(piece, count, MPI_BYTE, peer, 0, tess_control_comm(control), &request)
+                : MPI_Irecv(piece, count, MPI_BYTE, peer, 0, tess_control_comm(control), &request);
         TESS_TRY(finish(control, code, &request, what));
     }
     return TESS_OK;

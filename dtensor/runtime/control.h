@@ -3,16 +3,18 @@
 #ifndef TESS_DTENSOR_RUNTIME_CONTROL_H
 #define TESS_DTENSOR_RUNTIME_CONTROL_H
 
-#include <mpi.h>
-#include <tessera/context.h>
+#include <tessera/group.h>
 
 TESS_BEGIN_DECLS
 
 typedef struct tess_control {
     tess_context *context;
-    MPI_Comm comm; /* returns errors; MPI_COMM_NULL when size is 1 */
     int32_t rank, size;
+    bool connected; /* it has a communicator, as any of two or more ranks has once it is set up */
+    char comm[8];   /* read with tess_control_comm */
 } tess_control;
+
+const tess_control *tess_group_control(const tess_group *group);
 
 /* In the calls below `what` names the caller's operation in errors. All are collective over the
  * control, and a failure of the transport fails the context. */
@@ -37,19 +39,14 @@ tess_status tess_control_broadcast(const tess_control *control, void *data, size
                                    int32_t root, const char *what);
 tess_status tess_control_all_gather(const tess_control *control, const void *send, void *recv,
                                     size_t bytes, const char *what);
+/* Of u8, i32, i64 or f64 values. TESS_AVG only sums. */
 tess_status tess_control_all_reduce(const tess_control *control, void *values, int32_t count,
-                                    MPI_Datatype type, MPI_Op op, const char *what);
+                                    tess_dtype dtype, tess_reduce_op op, const char *what);
 
 /* Concatenates each rank's `bytes` on `root`: *data, and size + 1 *offsets into it, both for
  * free(). They are NULL on other ranks. */
 tess_status tess_control_gather(const tess_control *control, const void *send, size_t bytes,
                                 int32_t root, void **data, size_t **offsets, const char *what);
-
-/* Local, and safe on any thread. Turn an MPI error code, or a wait that outlasts the time-out, into
- * the context's failure. Waiting yields the core, and ends early if the context fails. */
-tess_status tess_mpi_check(tess_context *context, int code, const char *what);
-tess_status tess_mpi_wait(tess_context *context, MPI_Request *requests, int count,
-                          const char *what);
 
 TESS_END_DECLS
 #endif

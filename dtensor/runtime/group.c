@@ -39,7 +39,7 @@ static tess_status check_members(const tess_context *context, const int32_t *ran
 static tess_status trade_digests(tess_context *context, uint64_t mine, int32_t to, int32_t from) {
     uint64_t theirs = 0;
     MPI_Request requests[2];
-    MPI_Comm world = context->control.comm;
+    MPI_Comm world = tess_control_comm(&context->control);
     int code = MPI_Irecv(&theirs, 1, MPI_UINT64_T, from, MEETING_TAG, world, &requests[0]);
     TESS_TRY(tess_mpi_check(context, code, creating));
     code = MPI_Isend(&mine, 1, MPI_UINT64_T, to, MEETING_TAG, world, &requests[1]);
@@ -67,16 +67,16 @@ static tess_status connect_members(tess_control *members, const int32_t *ranks) 
     if (members->size == 1) return TESS_OK;
     tess_context *context = members->context;
     TESS_TRY(meet_members(members, ranks));
+    MPI_Comm world = tess_control_comm(&context->control), own;
     MPI_Group all, some;
-    TESS_TRY(tess_mpi_check(context, MPI_Comm_group(context->control.comm, &all), creating));
+    TESS_TRY(tess_mpi_check(context, MPI_Comm_group(world, &all), creating));
     int code = MPI_Group_incl(all, members->size, ranks, &some);
     if (code == MPI_SUCCESS) {
-        code = MPI_Comm_create_group(context->control.comm, some, CREATION_TAG, &members->comm);
+        code = MPI_Comm_create_group(world, some, CREATION_TAG, &own);
         MPI_Group_free(&some);
     }
     MPI_Group_free(&all);
-    if (code == MPI_SUCCESS) code = MPI_Comm_set_errhandler(members->comm, MPI_ERRORS_RETURN);
-    return tess_mpi_check(context, code, creating);
+    return tess_control_connect(members, code, &own, creating);
 }
 
 /* Makes the group around `members`, which it takes over. NULL `ranks` are those of the context. */
@@ -117,7 +117,7 @@ tess_status tess_group_get(tess_context *context, const int32_t *ranks, int32_t 
         *out = group;
         return TESS_OK;
     }
-    tess_control members = {context, MPI_COMM_NULL, 0, count};
+    tess_control members = {context, 0, count};
     TESS_TRY(check_members(context, ranks, count, &members.rank));
     TESS_TRY(tess_context_status(context));
     TESS_TRY(connect_members(&members, ranks));
@@ -226,10 +226,7 @@ tess_status tess_group_host_all_reduce(tess_group *group, double *values, int32_
                          (int)op);
     }
     TESS_TRY(compare(group, count, op, __func__));
-    MPI_Op ops[] = {
-        [TESS_SUM] = MPI_SUM, [TESS_AVG] = MPI_SUM, [TESS_MAX] = MPI_MAX, [TESS_MIN] = MPI_MIN};
-    TESS_TRY(
-        tess_control_all_reduce(&group->control, values, count, MPI_DOUBLE, ops[op], __func__));
+    TESS_TRY(tess_control_all_reduce(&group->control, values, count, TESS_F64, op, __func__));
     for (int32_t i = 0; op == TESS_AVG && i < count; i++) values[i] /= group->control.size;
     return TESS_OK;
 }
@@ -240,4 +237,8 @@ bool tess_group_on_one_host(const tess_group *group) {
         if (hosts[group->ranks[i]] != hosts[group->ranks[0]]) return false;
     }
     return true;
+}
+
+const tess_control *tess_group_control(const tess_group *group) {
+    return &group->control;
 }

@@ -1,11 +1,11 @@
-/* The insides of contexts, streams, events and groups, for back ends and the layers above. */
+/* The insides of contexts, streams, events and groups, and their use of MPI. Only for dtensor/. */
 #ifndef TESS_DTENSOR_RUNTIME_RUNTIME_H
 #define TESS_DTENSOR_RUNTIME_RUNTIME_H
 
-#include "dtensor/core/util.h"
 #include "dtensor/runtime/backend.h"
-#include "dtensor/runtime/control.h"
+#include "dtensor/runtime/services.h"
 
+#include <mpi.h>
 #include <pthread.h>
 #include <stdatomic.h>
 
@@ -68,12 +68,6 @@ typedef struct tess_observer {
     void *user;
 } tess_observer;
 
-/* State that a higher layer keeps in the context, which releases it first when destroyed. */
-typedef struct tess_attachment {
-    void *data;
-    void (*release)(void *data);
-} tess_attachment;
-
 struct tess_context {
     tess_context_opts opts; /* with the environment and the defaults filled in */
     const tess_backend *backend;
@@ -108,13 +102,18 @@ struct tess_context {
     tess_failure failure;
 };
 
-/* Makes `status` and this thread's message the context's failure, unless it has one already, and
- * returns the context's failure. Safe on any thread, as is tess_context_status. */
-tess_status tess_context_fail(tess_context *context, tess_status status);
+/* The communicator of a connected control. It returns errors. */
+MPI_Comm tess_control_comm(const tess_control *control);
 
-static inline bool tess_context_failed(const tess_context *context) {
-    return atomic_load_explicit(&context->failed, memory_order_acquire);
-}
+/* Hands `control` the communicator that an MPI call made with result `code`. */
+tess_status tess_control_connect(tess_control *control, int code, const MPI_Comm *comm,
+                                 const char *what);
+
+/* Local, and safe on any thread. Turn an MPI error code, or a wait that outlasts the time-out, into
+ * the context's failure. Waiting yields the core, and ends early if the context fails. */
+tess_status tess_mpi_check(tess_context *context, int code, const char *what);
+tess_status tess_mpi_wait(tess_context *context, MPI_Request *requests, int count,
+                          const char *what);
 
 static inline void tess_context_notify(const tess_context *context, const tess_issue *issue) {
     if (context->observer.notify) context->observer.notify(context->observer.user, issue);
@@ -123,10 +122,6 @@ static inline void tess_context_notify(const tess_context *context, const tess_i
 /* tess_stream_create around the caller's cudaStream_t, which may be the NULL default stream. */
 tess_status tess_stream_adopt(tess_context *context, const char *name, tess_stream_role role,
                               void *native, tess_stream **out);
-
-/* In the delayed mode, enqueues overwriting a buffer that is being given up with NaN bytes, so that
- * a late reader shows. Does nothing in other modes. */
-tess_status tess_stream_poison(tess_stream *stream, void *data, size_t bytes);
 
 tess_status tess_event_create_timed(tess_context *context, tess_event **out);
 

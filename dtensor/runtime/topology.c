@@ -49,17 +49,16 @@ cleanup:
 
 tess_status tess_topology_discover(tess_context *context) {
     const tess_control *world = &context->control;
-    tess_control host = {context, MPI_COMM_NULL, 0, 1};
+    tess_control host = {context, 0, 1};
     tess_status status = TESS_OK;
     TESS_TRY(tess_control_agree(world, TESS_NEW(context->hosts, world->size), 0, what));
     if (world->size > 1) {
-        TESS_TRY(tess_mpi_check(context,
-                                MPI_Comm_split_type(world->comm, MPI_COMM_TYPE_SHARED, world->rank,
-                                                    MPI_INFO_NULL, &host.comm),
-                                what));
-        MPI_Comm_rank(host.comm, &host.rank);
-        MPI_Comm_size(host.comm, &host.size);
-        if (host.size == 1) MPI_Comm_free(&host.comm);
+        MPI_Comm comm;
+        const int code = MPI_Comm_split_type(tess_control_comm(world), MPI_COMM_TYPE_SHARED,
+                                             world->rank, MPI_INFO_NULL, &comm);
+        TESS_TRY_GOTO(tess_control_connect(&host, code, &comm, what));
+        MPI_Comm_rank(comm, &host.rank);
+        MPI_Comm_size(comm, &host.size);
     }
     context->local_rank = host.rank;
     context->local_size = host.size;

@@ -1,4 +1,5 @@
 /* DTensors to and from DLPack's two structs. It builds with any DLPack header since 0.6. */
+#include "dtensor/runtime/runtime.h"
 #include "dtensor/tensor/tensor.h"
 
 #include <dlpack/dlpack.h>

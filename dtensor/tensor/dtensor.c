@@ -1,4 +1,5 @@
 /* Making, binding and freeing DTensors. */
+#include "dtensor/runtime/runtime.h"
 #include "dtensor/tensor/tensor.h"
 
 #include <stdlib.h>

@@ -9,6 +9,7 @@
  *
  * Every rank works out all ranks' boxes, so that all choose the same collectives without talking.
  * Only where a rank's data lies for them is its own business. */
+#include "dtensor/runtime/runtime.h"
 #include "dtensor/tensor/program.h"
 
 #include <stdlib.h>
@@ -342,12 +343,12 @@ static tess_status any_on_host(const tess_control *control, tess_endpoint from, 
                                const char *what, int32_t *any) {
     *any = from.dtensor->local.memory != TESS_MEMORY_DEVICE ||
            to.dtensor->local.memory != TESS_MEMORY_DEVICE;
-    return tess_control_all_reduce(control, any, 1, MPI_INT32_T, MPI_MAX, what);
+    return tess_control_all_reduce(control, any, 1, TESS_I32, TESS_MAX, what);
 }
 
 tess_status tess_plan_create(tess_mesh *mesh, tess_status prepared, tess_endpoint from,
                              tess_endpoint to, const char *what, tess_redistribution **out) {
-    const tess_control *control = &tess_mesh_group(mesh)->control;
+    const tess_control *control = tess_group_control(tess_mesh_group(mesh));
     if (prepared != TESS_OK) return tess_control_agree(control, prepared, 0, what);
     const uint64_t words[] = {from.dtensor->digest, to.dtensor->digest, (uint64_t)from.root,
                               (uint64_t)to.root};

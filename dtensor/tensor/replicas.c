@@ -1,4 +1,5 @@
 /* The ranks that replicate a DTensor's boxes, and sums of gradients over them. */
+#include "dtensor/runtime/runtime.h"
 #include "dtensor/tensor/shards.h"
 #include "dtensor/tensor/tensor.h"
 

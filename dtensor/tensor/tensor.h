@@ -2,7 +2,7 @@
 #ifndef TESS_DTENSOR_TENSOR_TENSOR_H
 #define TESS_DTENSOR_TENSOR_TENSOR_H
 
-#include "dtensor/runtime/runtime.h"
+#include "dtensor/runtime/services.h"
 
 #include <tessera/dtensor.h>
 

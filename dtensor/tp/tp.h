@@ -3,6 +3,7 @@
 #ifndef TESS_DTENSOR_TP_TP_H
 #define TESS_DTENSOR_TP_TP_H
 
+#include "dtensor/runtime/runtime.h"
 #include "dtensor/tensor/tensor.h"
 
 #include <tessera/tp.h>

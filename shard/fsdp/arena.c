@@ -107,7 +107,8 @@ tess_status tess_arena_switch(tess_arena *arena, tess_stream **stream, tess_queu
 tess_status tess_arena_join(tess_arena *arena) {
     for (int queue = TESS_QUEUE_REDUCE; queue < TESS_QUEUE_COUNT; queue++) {
         if (!arena->busy[queue]) continue;
-        TESS_TRY(tess_arena_follow(arena, arena->context->compute, arena->streams[queue]));
+        TESS_TRY(
+            tess_arena_follow(arena, tess_context_stream(arena->context), arena->streams[queue]));
         arena->busy[queue] = false;
     }
     return TESS_OK;

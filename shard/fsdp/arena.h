@@ -3,7 +3,7 @@
 #ifndef TESS_SHARD_FSDP_ARENA_H
 #define TESS_SHARD_FSDP_ARENA_H
 
-#include "dtensor/runtime/runtime.h"
+#include "dtensor/runtime/services.h"
 #include "shard/fsdp/blueprint.h"
 
 typedef struct tess_slot {

@@ -179,7 +179,7 @@ struct tess_fsdp {
 };
 
 static inline tess_stream *tess_unit_compute(const tess_unit *unit) {
-    return unit->root->context->compute;
+    return tess_context_stream(unit->root->context);
 }
 
 /* Whether that phase of the hook group gathers `need`. */
@@ -191,7 +191,7 @@ static inline bool tess_hook_group_reads(const tess_hook_group *group, tess_phas
 
 static inline tess_status tess_mesh_agree(tess_mesh *mesh, tess_status status, uint64_t digest,
                                           const char *what) {
-    return tess_control_agree(&tess_mesh_group(mesh)->control, status, digest, what);
+    return tess_control_agree(tess_group_control(tess_mesh_group(mesh)), status, digest, what);
 }
 
 static inline tess_status tess_zero_in(tess_stream *stream, tess_memory memory, void *data,
@@ -202,7 +202,7 @@ static inline tess_status tess_zero_in(tess_stream *stream, tess_memory memory, 
 
 /* The unit's place in one of its groups, which is NULL where the strategy has no use for it. */
 static inline int32_t tess_rank_in(const tess_group *group) {
-    return group ? group->control.rank : 0;
+    return group ? tess_group_rank(group) : 0;
 }
 
 /* Keeps the first failure among collective calls that must all be made. */

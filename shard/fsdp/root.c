@@ -78,7 +78,7 @@ void tess_fsdp_release(tess_fsdp **handle) {
 
     /* The ranges of running phases point at the units' names. */
     for (int32_t i = 0; i < fsdp->running_phases; i++)
-        tess_stream_range_end(fsdp->context->compute);
+        tess_stream_range_end(tess_context_stream(fsdp->context));
     for (int32_t i = fsdp->units.count - 1; i >= 0; i--) tess_unit_destroy(fsdp->units.items[i]);
     for (size_t i = 0; i < TESS_COUNT_OF(fsdp->orders); i++) free((void *)fsdp->orders[i].groups);
     tess_extension_release(&fsdp->opts.extension);

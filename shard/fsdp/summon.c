@@ -80,7 +80,8 @@ static tess_status gather_one(const tess_summons *summons, const tess_param *par
     void *whole = kept && !summons->opts.offload_to_cpu ? kept : summons->transit;
     TESS_TRY(tess_param_gather(param, shard_of(param, role), param->info.shard.dtype, whole));
     if (!kept || whole == kept) return TESS_OK;
-    return tess_op_download(summons->root->context->compute, kept, whole, whole_bytes(param));
+    return tess_op_download(tess_context_stream(summons->root->context), kept, whole,
+                            whole_bytes(param));
 }
 
 static tess_status gather_all(tess_summons *summons) {

@@ -212,8 +212,8 @@ static tess_status fill_unit(tess_unit *unit) {
                                numel * (int64_t)sizeof(float)));
     unit->weights.shard = unit->storage.data;
     unit->grads.shard = tess_element(unit->storage.data, TESS_F32, plan->weights.shard);
-    TESS_TRY(
-        tess_zero_in(context->compute, plan->policy.memory, unit->storage.data, TESS_F32, numel));
+    TESS_TRY(tess_zero_in(tess_context_stream(context), plan->policy.memory, unit->storage.data,
+                          TESS_F32, numel));
 
     size_t partial_runs = 0;
     for (int32_t i = 0; i < plan->cut_count; i++) {
@@ -272,7 +272,7 @@ tess_status tess_fsdp_add_unit(tess_fsdp *fsdp, const char *name, const tess_par
         status = connect_unit(unit, &site, data_ranks);
         if (status == TESS_OK) status = fill_unit(unit);
         /* The caller's tensors are free to go once the call returns. */
-        const tess_status copied = tess_stream_sync(fsdp->context->compute);
+        const tess_status copied = tess_stream_sync(tess_context_stream(fsdp->context));
         status = tess_mesh_agree(site.mesh, status == TESS_OK ? copied : status, 0, __func__);
     } else if (agreed != TESS_OK) {
         status = agreed;

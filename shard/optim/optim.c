@@ -192,8 +192,8 @@ static tess_status allocate_states(tess_optim *optim) {
     }
     for (tess_memory memory = 0; memory < TESS_COUNT_OF(bytes); memory++) {
         TESS_TRY(tess_memory_alloc(optim->context, memory, bytes[memory], &optim->state[memory]));
-        TESS_TRY(tess_zero_in(optim->context->compute, memory, optim->state[memory], TESS_F32,
-                              (int64_t)(bytes[memory] / sizeof(float))));
+        TESS_TRY(tess_zero_in(tess_context_stream(optim->context), memory, optim->state[memory],
+                              TESS_F32, (int64_t)(bytes[memory] / sizeof(float))));
         cursors[memory] = optim->state[memory];
     }
     for (int32_t i = 0; i < optim->entry_count; i++) {
@@ -266,7 +266,7 @@ tess_status tess_optim_create(tess_fsdp *fsdp, const tess_optim_group *groups, i
     }
     /* Pipeline stages have parameters and groups of their own, and share only the clipping. */
     const double clipping[] = {ours.max_norm, ours.norm_p};
-    status = tess_control_agree(&ours.norm_group->control, status,
+    status = tess_control_agree(tess_group_control(ours.norm_group), status,
                                 tess_digest_bytes(0, clipping, sizeof clipping), __func__);
     if (status != TESS_OK) tess_optim_release(&optim);
     *out = optim;

@@ -55,7 +55,7 @@ static int64_t list_norm_items(const tess_optim *optim, bool on_host) {
 
 /* The norm of norms is the norm, so the offloaded gradients enter the device's sum as theirs. */
 static tess_status measure_on_host(const tess_optim *optim, int64_t count) {
-    tess_stream *stream = optim->context->compute;
+    tess_stream *stream = tess_context_stream(optim->context);
     const tess_kernel_ops *kernels = tess_kernels(stream, TESS_MEMORY_PINNED);
     tess_step_numbers *host = optim->on_host;
     const double p = optim->opts.norm_p;
@@ -67,7 +67,7 @@ static tess_status measure_on_host(const tess_optim *optim, int64_t count) {
 
 /* Leaves the norm, and the factor for the shards as they are, on both sides. */
 static tess_status measure(const tess_optim *optim, double scale) {
-    tess_stream *stream = optim->context->compute;
+    tess_stream *stream = tess_context_stream(optim->context);
     const tess_kernel_ops *kernels = tess_kernels(stream, TESS_MEMORY_DEVICE);
     tess_step_numbers *device = optim->on_device;
     const double p = optim->opts.norm_p;
@@ -92,7 +92,7 @@ static tess_status measure(const tess_optim *optim, double scale) {
 }
 
 static tess_status update(const tess_optim *optim, bool on_host) {
-    tess_stream *stream = optim->context->compute;
+    tess_stream *stream = tess_context_stream(optim->context);
     const float *scale = &(on_host ? optim->on_host : optim->on_device)->scale;
     int64_t count = 0;
     for (int32_t i = 0; i < optim->entry_count; i++) {
@@ -142,9 +142,9 @@ tess_status tess_optim_step(tess_optim *optim) {
     for (int32_t i = 0; i < optim->root_count; i++) TESS_TRY(check_root(optim, optim->roots[i]));
     for (int32_t i = 0; i < optim->root_count; i++) TESS_TRY(tess_fsdp_reshard(optim->roots[i]));
 
-    tess_stream_range_begin(optim->context->compute, "optimizer", NULL);
+    tess_stream_range_begin(tess_context_stream(optim->context), "optimizer", NULL);
     const tess_status status = clip_and_update(optim);
-    tess_stream_range_end(optim->context->compute);
+    tess_stream_range_end(tess_context_stream(optim->context));
     TESS_TRY(status);
     optim->stepped = true;
 

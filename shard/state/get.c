@@ -1,6 +1,6 @@
 /* Getting a model's or an optimizer's state. Copies are made one tensor at a time, so a rank never
  * holds more than the result and one gathered parameter. */
-#include "dtensor/runtime/runtime.h"
+#include "dtensor/runtime/services.h"
 #include "shard/state/items.h"
 #include "shard/state/transfer.h"
 
@@ -128,7 +128,8 @@ static tess_status get_state(tess_state_dict *dict, tess_group *everyone, tess_s
         goto cleanup;
     }
     const uint64_t digest = tess_digest_int(tess_digest_int(0, opts->kind), opts->rank0_only != 0);
-    TESS_TRY_GOTO(tess_control_agree(&everyone->control, status, digest, "getting a state dict"));
+    TESS_TRY_GOTO(
+        tess_control_agree(tess_group_control(everyone), status, digest, "getting a state dict"));
     for (size_t i = 0; i < list->count; i++) status = add_copy(dict, &list->items[i], status);
     status = tess_group_agree(everyone, status);
 cleanup:

@@ -1,6 +1,6 @@
 #include "shard/state/match.h"
 
-#include "dtensor/runtime/runtime.h"
+#include "dtensor/runtime/services.h"
 #include "shard/state/transfer.h"
 
 #include <stdio.h>
@@ -179,7 +179,8 @@ tess_status tess_state_match_items(tess_group *everyone, const tess_state_dict *
     matcher m = {.dict = dict, .prefix = prefix, .list = list};
     if (status == TESS_OK) status = look_up_items(&m);
     const tess_status own = status;
-    TESS_TRY_GOTO(tess_control_agree(&everyone->control, own, tess_digest_int(0, dict->opts.kind),
+    TESS_TRY_GOTO(tess_control_agree(tess_group_control(everyone), own,
+                                     tess_digest_int(0, dict->opts.kind),
                                      "setting state from a state dict"));
     TESS_TRY_GOTO(own);
     TESS_TRY_GOTO(count_votes(&m));

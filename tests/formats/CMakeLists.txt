@@ -1,7 +1,7 @@
 option(TESSERA_FUZZ "Build fuzz_formats with libFuzzer; see tests/formats/fuzz/run.sh" OFF)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 
-add_library(formats_fuzz_targets STATIC archive.c fuzz/targets.c)
+add_library(formats_fuzz_targets STATIC ../support/archive.c fuzz/targets.c)
 target_link_libraries(formats_fuzz_targets PUBLIC tessera_tool_parts)
 add_library(formats_support STATIC support.c)
 foreach(library formats_fuzz_targets formats_support)

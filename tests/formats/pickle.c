@@ -3,7 +3,7 @@
 
 #include "checkpoint/foreign/torch/pickle.h"
 #include "checkpoint/foreign/torch/torch_save.h"
-#include "tests/formats/archive.h"
+#include "tests/support/archive.h"
 
 #define PICKLE(literal) "\x80\x02" literal, sizeof(literal) + 1
 

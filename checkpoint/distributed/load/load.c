@@ -157,7 +157,7 @@ tess_status tess_checkpoint_load(tess_mesh *mesh, tess_state_dict *state, const 
                                  const tess_load_opts *opts, tess_load_report **report) {
     if (report) *report = NULL;
     TESS_REQUIRE(mesh);
-    const tess_control *control = &tess_mesh_group(mesh)->control;
+    const tess_control *control = tess_group_control(tess_mesh_group(mesh));
     tess_load load = {.state = state,
                       .path = path,
                       .rank = control->rank,

@@ -124,8 +124,8 @@ static tess_status check_patterns(const tess_load *load) {
 
 tess_status tess_load_compare(tess_load *load, const tess_control *control,
                               tess_load_report *report) {
-    TESS_TRY(tess_control_all_reduce(control, load->used, (int32_t)load->used_count, MPI_UINT8_T,
-                                     MPI_BOR, TESS_LOADING));
+    TESS_TRY(tess_control_all_reduce(control, load->used, (int32_t)load->used_count, TESS_U8,
+                                     TESS_MAX, TESS_LOADING));
     if (load->used[load->used_count - 1]) TESS_TRY(pool_problems(load, control));
     tess_status status = check_patterns(load);
     if (status == TESS_OK) status = list_keys(load, report);

@@ -6,13 +6,13 @@
 #define DISK_LIMIT_SECONDS 3600.0
 
 static double beat_seconds(const tess_control *control) {
-    return fmin(control->context->opts.timeout_seconds / 4, 5);
+    return fmin(tess_context_options(control->context)->timeout_seconds / 4, 5);
 }
 
 /* One round, which every rank joins as soon as it is done or a beat has passed. */
 static tess_status beat(const tess_control *control, bool busy, bool *any_busy, const char *what) {
     int32_t flag = busy;
-    TESS_TRY(tess_control_all_reduce(control, &flag, 1, MPI_INT32_T, MPI_MAX, what));
+    TESS_TRY(tess_control_all_reduce(control, &flag, 1, TESS_I32, TESS_MAX, what));
     *any_busy = flag;
     return TESS_OK;
 }
@@ -25,7 +25,7 @@ typedef struct heart {
 
 static void *keep_beating(void *argument) {
     heart *h = argument;
-    tess_error_set_rank(h->control->context->control.rank);
+    tess_error_set_rank(tess_context_rank(h->control->context));
     tess_stopwatch watch = {0};
     bool any_busy;
     while (!tess_latch_wait(&h->finished, beat_seconds(h->control))) {
@@ -41,7 +41,8 @@ tess_status tess_together_work(const tess_control *control, tess_disk_work *work
     heart h = {.control = control, .what = what};
     tess_latch_init(&h.finished);
     pthread_t thread;
-    const bool beating = work && control->size > 1 && control->context->mpi_threads &&
+    const bool beating = work && control->size > 1 &&
+                         tess_context_allows_threads(control->context) &&
                          tess_io_thread_start(&thread, keep_beating, &h) == TESS_OK;
     const tess_status status = work ? work(user) : TESS_OK;
     tess_latch_raise(&h.finished);

@@ -4,7 +4,7 @@
 
 #include "checkpoint/io/thread.h"
 #include "checkpoint/native/bytes.h"
-#include "dtensor/runtime/runtime.h"
+#include "dtensor/runtime/services.h"
 
 typedef tess_status tess_disk_work(void *user);
 

@@ -187,7 +187,7 @@ cleanup:
 
 tess_status tess_save_prepare(tess_save *save, tess_mesh *mesh, const tess_state_dict *state,
                               const char *path, const tess_save_opts *opts) {
-    const tess_control *control = &tess_mesh_group(mesh)->control;
+    const tess_control *control = tess_group_control(tess_mesh_group(mesh));
     *save = (tess_save){.rank = control->rank, .transfer.context = control->context, .quiet = true};
     preparation p = {save, mesh, state, .offers.rank_count = control->size};
     tess_status status = check_arguments(&p, path, opts);

@@ -120,7 +120,7 @@ void tess_save_close(tess_save *save) {
 tess_status tess_checkpoint_save(tess_mesh *mesh, const tess_state_dict *state, const char *path,
                                  const tess_save_opts *opts) {
     TESS_REQUIRE(mesh);
-    const tess_control *control = &tess_mesh_group(mesh)->control;
+    const tess_control *control = tess_group_control(tess_mesh_group(mesh));
     tess_save save;
     tess_status status = tess_save_prepare(&save, mesh, state, path, opts);
     if (status == TESS_OK)

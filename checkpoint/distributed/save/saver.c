@@ -22,20 +22,20 @@ struct tess_saver {
 };
 
 static const tess_control *foreground(const tess_saver *saver) {
-    return &tess_mesh_group(saver->mesh)->control;
+    return tess_group_control(tess_mesh_group(saver->mesh));
 }
 
 tess_status tess_saver_create(tess_mesh *mesh, tess_saver **out) {
     if (out) *out = NULL;
     TESS_REQUIRE(mesh);
     const char *what = "creating a saver";
-    const tess_control *control = &tess_mesh_group(mesh)->control;
+    const tess_control *control = tess_group_control(tess_mesh_group(mesh));
     tess_saver *saver = NULL;
     tess_status status =
         out ? TESS_NEW(saver, 1) : TESS_FAIL(TESS_ERR_ARGUMENT, "%s: out is NULL", __func__);
-    int32_t threads = control->size == 1 || control->context->mpi_threads;
+    int32_t threads = control->size == 1 || tess_context_allows_threads(control->context);
     TESS_TRY_GOTO(tess_control_agree(control, status, 0, what));
-    TESS_TRY_GOTO(tess_control_all_reduce(control, &threads, 1, MPI_INT32_T, MPI_MIN, what));
+    TESS_TRY_GOTO(tess_control_all_reduce(control, &threads, 1, TESS_I32, TESS_MIN, what));
     TESS_TRY_GOTO(tess_control_duplicate(control, &saver->control));
     saver->thread_finishes = threads;
     saver->mesh = tess_mesh_retain(mesh);
@@ -49,7 +49,8 @@ cleanup:
 static void *run_save(void *argument) {
     tess_saver *saver = argument;
     const tess_control *control = &saver->control;
-    if (control->context->control.size > 1) tess_error_set_rank(control->context->control.rank);
+    if (tess_context_size(control->context) > 1)
+        tess_error_set_rank(tess_context_rank(control->context));
     tess_status status;
     if (saver->thread_finishes) {
         status = tess_together_work(control, tess_save_write, &saver->save, TESS_SAVING);

@@ -134,7 +134,7 @@ tess_status tess_checkpoint_find(tess_mesh *mesh, const char *folder, const tess
                                  tess_found_checkpoint **found) {
     if (found) *found = NULL;
     TESS_REQUIRE(mesh);
-    const tess_control *control = &tess_mesh_group(mesh)->control;
+    const tess_control *control = tess_group_control(tess_mesh_group(mesh));
     search s = {.folder = folder, .control = control};
     tess_status status = start(&s, opts, found);
     const uint64_t digest = tess_digest_string(s.opts.skip_payload != 0, folder);

@@ -74,9 +74,10 @@ static tess_status post(const tess_transport *transport, int32_t index, void *da
     const tess_control *control = transport->control;
     MPI_Request *request = &transport->requests[index];
     const int peer = index % control->size;
-    const int code = index < control->size
-                         ? MPI_Irecv(data, (int)bytes, MPI_BYTE, peer, tag, control->comm, request)
-                         : MPI_Isend(data, (int)bytes, MPI_BYTE, peer, tag, control->comm, request);
+    const int code =
+        index < control->size
+            ? MPI_Irecv(data, (int)bytes, MPI_BYTE, peer, tag, tess_control_comm(control), request)
+            : MPI_Isend(data, (int)bytes, MPI_BYTE, peer, tag, tess_control_comm(control), request);
     return tess_mpi_check(control->context, code, what);
 }
 

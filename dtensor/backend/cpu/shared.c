@@ -248,7 +248,7 @@ static tess_status map_window(const tess_control *control, window *w) {
         own->pid = getpid();
         own->self = &own->self;
     }
-    TESS_TRY_GOTO(tess_control_all_reduce(control, &mapped, 1, MPI_INT, MPI_MIN, SETTING_UP));
+    TESS_TRY_GOTO(tess_control_all_reduce(control, &mapped, 1, TESS_I32, TESS_MIN, SETTING_UP));
     if (mapped) w->notices = base;
 cleanup:
     if (descriptor >= 0) close(descriptor);
@@ -265,7 +265,7 @@ static tess_status try_reading(const tess_control *control, const window *w, int
         *allowed = read_memory(theirs->pid, (char *)&found, theirs->self, sizeof found) &&
                    found == theirs->self;
     }
-    return tess_control_all_reduce(control, allowed, 1, MPI_INT, MPI_MIN, SETTING_UP);
+    return tess_control_all_reduce(control, allowed, 1, TESS_I32, TESS_MIN, SETTING_UP);
 }
 
 static tess_status new_window(size_t members, size_t outbox_bytes, window **out) {

@@ -110,7 +110,7 @@ static tess_status connect_members(tess_group *group, tess_cuda_comm *comm, nccl
         TESS_TRY(tess_control_agree(control, status, 0, SET_UP));
         /* The first group is the world, so all ranks of the job keep their order in one way. */
         int32_t all[] = {finished, cuda->nccl.orders_launches};
-        TESS_TRY(tess_control_all_reduce(control, all, 2, MPI_INT32_T, MPI_MIN, SET_UP));
+        TESS_TRY(tess_control_all_reduce(control, all, 2, TESS_I32, TESS_MIN, SET_UP));
         cuda->nccl.orders_launches = all[1];
         if (all[0]) return TESS_OK;
         nanosleep(&(struct timespec){.tv_nsec = VOTE_NANOSECONDS}, NULL);

@@ -8,7 +8,7 @@
 #include "checkpoint/native/checksum.h"
 #include "checkpoint/native/header.h"
 #include "checkpoint/tool/tool.h"
-#include "tests/formats/archive.h"
+#include "tests/support/archive.h"
 #include <stdlib.h>
 #include <unistd.h>
 

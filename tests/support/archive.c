@@ -1,4 +1,4 @@
-#include "tests/formats/archive.h"
+#include "tests/support/archive.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 /* Builds what torch.save would around any pickle. */
-#ifndef TESS_TESTS_FORMATS_ARCHIVE_H
-#define TESS_TESTS_FORMATS_ARCHIVE_H
+#ifndef TESS_TESTS_SUPPORT_ARCHIVE_H
+#define TESS_TESTS_SUPPORT_ARCHIVE_H
 
 #include <stddef.h>
 #include <stdint.h>
