@@ -3,4 +3,4 @@ target_sources(tess_runtime_objects PRIVATE
   fsdp/phases.c fsdp/prefetch.c fsdp/reduce.c fsdp/root.c fsdp/settings.c fsdp/summon.c fsdp/unit.c
   optim/optim.c optim/step.c
   state/dict.c state/get.c state/items.c state/match.c state/rekey.c state/set.c state/tensors.c
-  state/transfer.c state/values.c)
+  state/values.c)

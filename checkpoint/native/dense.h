@@ -2,29 +2,17 @@
 #ifndef TESS_CHECKPOINT_NATIVE_DENSE_H
 #define TESS_CHECKPOINT_NATIVE_DENSE_H
 
+#include "dtensor/core/strided.h"
 #include "dtensor/core/util.h"
-
-#include <tessera/layout.h>
 
 /* The same rectangle, alone in a buffer of its own. */
 static inline tess_box tess_dense_box(const tess_box *box) {
-    tess_box dense = *box;
-    dense.offset = 0;
-    int64_t stride = 1;
-    for (int32_t d = box->ndim - 1; d >= 0; d--) {
-        dense.stride[d] = stride;
-        stride *= box->size[d];
-    }
-    return dense;
+    return tess_box_packed(box, 0);
 }
 
 /* The address of the piece's elements if they are dense where they are; otherwise NULL. */
 static inline char *tess_dense_address(const tess_piece *piece, tess_dtype dtype) {
-    int64_t stride = 1;
-    for (int32_t d = piece->box.ndim - 1; d >= 0; d--) {
-        if (piece->box.size[d] != 1 && piece->box.stride[d] != stride) return NULL;
-        stride *= piece->box.size[d];
-    }
+    if (!tess_box_is_packed(&piece->box)) return NULL;
     return tess_element(piece->data, dtype, piece->box.offset);
 }
 

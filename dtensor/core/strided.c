@@ -67,6 +67,26 @@ tess_status tess_host_copy_box(void *dst, tess_dtype dst_dtype, const tess_box *
     return TESS_OK;
 }
 
+tess_box tess_box_packed(const tess_box *box, int64_t offset) {
+    tess_box packed = *box;
+    packed.offset = offset;
+    int64_t stride = 1;
+    for (int d = box->ndim - 1; d >= 0; d--) {
+        packed.stride[d] = stride;
+        stride *= box->size[d];
+    }
+    return packed;
+}
+
+bool tess_box_is_packed(const tess_box *box) {
+    int64_t stride = 1;
+    for (int d = box->ndim - 1; d >= 0; d--) {
+        if (box->size[d] != 1 && box->stride[d] != stride) return false;
+        stride *= box->size[d];
+    }
+    return true;
+}
+
 tess_status tess_box_copy_check(tess_dtype dst_dtype, const tess_box *dst_box, tess_dtype src_dtype,
                                 const tess_box *src_box) {
     TESS_REQUIRE(dst_box);

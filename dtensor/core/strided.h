@@ -16,6 +16,10 @@ typedef struct tess_strided {
     int64_t src_stride[TESS_MAX_DIMS];
 } tess_strided;
 
+/* The rectangle of `box`, lying row-major and without gaps from `offset` on. */
+tess_box tess_box_packed(const tess_box *box, int64_t offset);
+bool tess_box_is_packed(const tess_box *box);
+
 /* Checks the arguments of a public box copy. */
 tess_status tess_box_copy_check(tess_dtype dst_dtype, const tess_box *dst_box, tess_dtype src_dtype,
                                 const tess_box *src_box);

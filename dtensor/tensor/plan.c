@@ -9,7 +9,6 @@
  *
  * Every rank works out all ranks' boxes, so that all choose the same collectives without talking.
  * Only where a rank's data lies for them is its own business. */
-#include "dtensor/runtime/runtime.h"
 #include "dtensor/tensor/program.h"
 
 #include <stdlib.h>
@@ -261,13 +260,7 @@ static tess_status plan_collective(const planner *p, tess_axes axes, tess_transf
 static int64_t count_stages(const planner *p) {
     const bool has_root = p->from.root != TESS_EVERY_RANK || p->to.root != TESS_EVERY_RANK;
     if (!has_root && !p->through_host) return 1;
-    int64_t numel = 1;
-    for (int32_t rank = 0; rank < p->size; rank++) {
-        numel = tess_max(numel, tess_shards_at(&p->held, rank).numel);
-        numel = tess_max(numel, tess_shards_at(&p->wanted, rank).numel);
-    }
-    const int64_t bytes = numel * (int64_t)tess_dtype_bytes(p->plan->dtype);
-    return tess_ceil_div(bytes, p->plan->context->stage_bytes);
+    return tess_program_count_stages(p->plan, &p->held, &p->wanted);
 }
 
 static tess_status write_program(planner *p) {
@@ -298,16 +291,11 @@ static tess_status write_program(planner *p) {
 
 static tess_status plan_locally(tess_endpoint from, tess_endpoint to, bool through_host,
                                 tess_redistribution **out) {
-    const tess_tensor *source = &from.dtensor->local, *target = &to.dtensor->local;
     const tess_group *group = tess_mesh_group(from.dtensor->mesh);
-    TESS_TRY(TESS_NEW(*out, 1));
-    **out = (tess_redistribution){
-        .context = tess_group_context(group),
-        .dtype = source->dtype,
-        .from_digest = from.dtensor->digest,
-        .to_digest = to.dtensor->digest,
-        .memory = {source->memory, target->memory, TESS_MEMORY_DEVICE, TESS_MEMORY_PINNED},
-        .numel = {tess_shape_numel(&source->shape), tess_shape_numel(&target->shape)}};
+    TESS_TRY(tess_program_create(tess_group_context(group), &from.dtensor->local,
+                                 &to.dtensor->local, out));
+    (*out)->from_digest = from.dtensor->digest;
+    (*out)->to_digest = to.dtensor->digest;
     planner p = {.plan = *out,
                  .from = from,
                  .to = to,

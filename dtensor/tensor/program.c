@@ -1,10 +1,34 @@
 /* The steps of a redistribution's program, and running it. */
 #include "dtensor/tensor/program.h"
 
+#include "dtensor/runtime/runtime.h"
+
 #include <stdlib.h>
 
 /* Keeps every stretch of scratch aligned for wide loads. */
 #define SCRATCH_ALIGNMENT_NUMEL 16
+
+tess_status tess_program_create(tess_context *context, const tess_tensor *source,
+                                const tess_tensor *target, tess_redistribution **out) {
+    TESS_TRY(TESS_NEW(*out, 1));
+    **out = (tess_redistribution){
+        .context = context,
+        .dtype = source->dtype,
+        .memory = {source->memory, target->memory, TESS_MEMORY_DEVICE, TESS_MEMORY_PINNED},
+        .numel = {tess_shape_numel(&source->shape), tess_shape_numel(&target->shape)}};
+    return TESS_OK;
+}
+
+int64_t tess_program_count_stages(const tess_redistribution *plan, const tess_shards *held,
+                                  const tess_shards *wanted) {
+    int64_t numel = 1;
+    for (int32_t rank = 0; rank < held->count; rank++) {
+        numel = tess_max(numel, tess_shards_at(held, rank).numel);
+        numel = tess_max(numel, tess_shards_at(wanted, rank).numel);
+    }
+    const int64_t bytes = numel * (int64_t)tess_dtype_bytes(plan->dtype);
+    return tess_ceil_div(bytes, plan->context->stage_bytes);
+}
 
 bool tess_program_on_device(const tess_redistribution *plan, tess_buffer buffer) {
     return tess_device_reaches(plan->context, plan->memory[buffer]);
@@ -15,23 +39,6 @@ tess_place tess_program_reserve(tess_redistribution *plan, int64_t numel) {
     plan->scratch_used += tess_round_up(numel, SCRATCH_ALIGNMENT_NUMEL);
     plan->numel[place.buffer] = tess_max(plan->numel[place.buffer], plan->scratch_used);
     return place;
-}
-
-tess_box tess_box_packed(const tess_box *box, int64_t offset) {
-    tess_box packed = *box;
-    packed.offset = offset;
-    int64_t stride = 1;
-    for (int d = box->ndim - 1; d >= 0; d--) {
-        packed.stride[d] = stride;
-        stride *= box->size[d];
-    }
-    return packed;
-}
-
-bool tess_box_is_packed(const tess_box *box) {
-    const tess_box packed = tess_box_packed(box, box->offset);
-    return tess_shard_equal((tess_shard){box, 1, tess_box_numel(box)},
-                            (tess_shard){&packed, 1, tess_box_numel(box)});
 }
 
 static tess_status append_copy(tess_copies *list, const tess_copy *copy) {

@@ -76,15 +76,19 @@ struct tess_redistribution {
     tess_event *finished; /* the previous run, which used the same scratch */
 };
 
+/* An empty program between two buffers of one type. */
+tess_status tess_program_create(tess_context *context, const tess_tensor *source,
+                                const tess_tensor *target, tess_redistribution **out);
+
+/* How many stages keep scratch small, given every rank's shards. */
+int64_t tess_program_count_stages(const tess_redistribution *plan, const tess_shards *held,
+                                  const tess_shards *wanted);
+
 /* Whether collectives can use the buffer. */
 bool tess_program_on_device(const tess_redistribution *plan, tess_buffer buffer);
 
 /* Sets aside scratch for `numel` elements. */
 tess_place tess_program_reserve(tess_redistribution *plan, int64_t numel);
-
-/* The rectangle of `box`, lying row-major and without gaps from `offset` on. */
-tess_box tess_box_packed(const tess_box *box, int64_t offset);
-bool tess_box_is_packed(const tess_box *box);
 
 /* Appends a copy of one rectangle, as it lies in each of two buffers of any kind of memory. */
 tess_status tess_program_copy(tess_redistribution *plan, tess_copies *list, tess_buffer dst,

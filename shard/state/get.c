@@ -1,8 +1,8 @@
 /* Getting a model's or an optimizer's state. Copies are made one tensor at a time, so a rank never
  * holds more than the result and one gathered parameter. */
 #include "dtensor/runtime/services.h"
+#include "dtensor/tensor/pieces.h"
 #include "shard/state/items.h"
-#include "shard/state/transfer.h"
 
 #include <stdlib.h>
 
@@ -64,7 +64,7 @@ static tess_status copy_whole(const tess_state_dict *dict, const tess_state_item
     }
     if (status == TESS_OK) status = make_whole(dict, item->group, source, whole);
     status = tess_group_agree(item->group, status);
-    if (status == TESS_OK) status = tess_state_transfer(item->group, source, &whole->tensor);
+    if (status == TESS_OK) status = tess_pieces_move(item->group, source, &whole->tensor);
     tess_shard_list_clear(dict->context, &chunk.shards);
     return status;
 }

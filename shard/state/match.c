@@ -1,7 +1,7 @@
 #include "shard/state/match.h"
 
 #include "dtensor/runtime/services.h"
-#include "shard/state/transfer.h"
+#include "dtensor/tensor/pieces.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -73,7 +73,7 @@ static tess_status cast_vote(const tess_state_item *item, int32_t part,
     if (!entry || entry->owner || tess_state_item_is_opaque(item)) return TESS_OK;
     tess_sharded_tensor live;
     TESS_TRY(tess_state_cut_part(item->live, part, &live));
-    out->foreign = !tess_state_same_pieces(&live, &entry->tensor);
+    out->foreign = !tess_pieces_same(&live, &entry->tensor);
     free((void *)live.pieces);
     return TESS_OK;
 }

@@ -1,7 +1,7 @@
 /* Setting a model's or an optimizer's state from a dict of any kind and origin. */
 #include "dtensor/core/util.h"
+#include "dtensor/tensor/pieces.h"
 #include "shard/state/match.h"
-#include "shard/state/transfer.h"
 
 #include <stdlib.h>
 
@@ -14,7 +14,7 @@ static tess_status copy_parts(const tess_state_item *item, const tess_state_matc
         tess_sharded_tensor to;
         tess_status status = tess_group_agree(item->group, tess_state_cut_part(target, part, &to));
         if (status == TESS_OK) {
-            status = tess_state_transfer(item->group, entry ? &entry->tensor : NULL, &to);
+            status = tess_pieces_move(item->group, entry ? &entry->tensor : NULL, &to);
             status =
                 tess_group_agree(item->group, tess_error_wrap(status, "%s", item->names[part]));
         }
