@@ -1,5 +1,5 @@
 target_sources(tess_runtime_objects PRIVATE
-  fsdp/arena.c fsdp/blueprint.c fsdp/estimate.c fsdp/gather.c fsdp/gradient.c fsdp/param.c
+  fsdp/arena.c fsdp/plan.c fsdp/estimate.c fsdp/gather.c fsdp/gradient.c fsdp/param.c
   fsdp/phases.c fsdp/prefetch.c fsdp/reduce.c fsdp/root.c fsdp/settings.c fsdp/summon.c fsdp/unit.c
   optim/optim.c optim/step.c
   state/dict.c state/get.c state/items.c state/match.c state/rekey.c state/set.c state/tensors.c

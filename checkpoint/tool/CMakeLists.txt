@@ -1,5 +1,5 @@
 # The fuzzer links these too.
-add_library(tessera_tool_parts STATIC output.c plan.c selection.c stream.c)
+add_library(tessera_tool_parts STATIC output.c plan.c reading.c selection.c)
 target_link_libraries(tessera_tool_parts PUBLIC tessera_offline tessera::jansson m)
 
 add_executable(tessera_tool convert.c diff.c inspect.c main.c options.c verify.c)

@@ -100,7 +100,7 @@ void plan_place(plan *p, const char *name, tess_layout *layout);
 tess_status plan_check_used(const plan *p);
 void plan_release(plan *p);
 
-/* stream.c: reading within the memory limit. */
+/* reading.c: reading within the memory limit. */
 
 tess_status open_reader(const options *opts, const char *path, tess_reader **reader);
 int64_t tensor_bytes(const tess_stored_tensor *tensor);

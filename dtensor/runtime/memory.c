@@ -4,15 +4,15 @@
 #include <search.h>
 #include <stdlib.h>
 
-typedef struct block {
+typedef struct allocation {
     void *pointer;
     size_t bytes;
     tess_memory memory;
-} block;
+} allocation;
 
 static int by_address(const void *a, const void *b) {
-    const uintptr_t x = (uintptr_t)((const block *)a)->pointer;
-    const uintptr_t y = (uintptr_t)((const block *)b)->pointer;
+    const uintptr_t x = (uintptr_t)((const allocation *)a)->pointer;
+    const uintptr_t y = (uintptr_t)((const allocation *)b)->pointer;
     return (x > y) - (x < y);
 }
 
@@ -24,11 +24,11 @@ static void count_bytes(tess_stats *stats, tess_memory memory, int64_t change) {
     *peak = tess_max(*peak, *held);
 }
 
-static bool is_callers(const tess_context *context, const block *b) {
+static bool is_callers(const tess_context *context, const allocation *b) {
     return b->memory == TESS_MEMORY_DEVICE && context->opts.allocator.alloc;
 }
 
-static tess_status obtain(tess_context *context, block *b) {
+static tess_status obtain(tess_context *context, allocation *b) {
     if (!is_callers(context, b)) {
         return context->backend->memory->alloc(context, b->memory, b->bytes, &b->pointer);
     }
@@ -37,7 +37,7 @@ static tess_status obtain(tess_context *context, block *b) {
     return TESS_FAIL(TESS_ERR_MEMORY, "the program's allocator refused %zu bytes", b->bytes);
 }
 
-static void give_back(tess_context *context, const block *b) {
+static void give_back(tess_context *context, const allocation *b) {
     if (is_callers(context, b)) {
         context->opts.allocator.free(context->opts.allocator.user, b->pointer, b->bytes);
     } else {
@@ -54,11 +54,11 @@ tess_status tess_memory_alloc(tess_context *context, tess_memory memory, size_t 
     }
     if (bytes > PTRDIFF_MAX) return TESS_FAIL(TESS_ERR_MEMORY, "cannot allocate %zu bytes", bytes);
     if (bytes == 0) return TESS_OK;
-    block *b;
+    allocation *b;
     TESS_TRY(TESS_NEW(b, 1));
-    *b = (block){.bytes = bytes, .memory = memory};
+    *b = (allocation){.bytes = bytes, .memory = memory};
     tess_status status = obtain(context, b);
-    if (status == TESS_OK && !tsearch(b, &context->blocks, by_address)) {
+    if (status == TESS_OK && !tsearch(b, &context->allocations, by_address)) {
         give_back(context, b);
         status = TESS_FAIL(TESS_ERR_MEMORY, "out of host memory for the record of an allocation");
     }
@@ -72,8 +72,8 @@ tess_status tess_memory_alloc(tess_context *context, tess_memory memory, size_t 
     return TESS_OK;
 }
 
-static void drop(tess_context *context, block *b) {
-    tdelete(b, &context->blocks, by_address);
+static void drop(tess_context *context, allocation *b) {
+    tdelete(b, &context->allocations, by_address);
     count_bytes(&context->stats, b->memory, -(int64_t)b->bytes);
     give_back(context, b);
     free(b);
@@ -81,8 +81,8 @@ static void drop(tess_context *context, block *b) {
 
 void tess_memory_free(tess_context *context, void *pointer) {
     if (!context || !pointer) return;
-    const block key = {.pointer = pointer};
-    block **found = tfind(&key, &context->blocks, by_address);
+    const allocation key = {.pointer = pointer};
+    allocation **found = tfind(&key, &context->allocations, by_address);
     if (!found) return;
     /* Clean-up paths come here with a message that must survive. A failed context's streams may
      * still be running, so its memory stays until they are destroyed with it. */
@@ -94,5 +94,5 @@ void tess_memory_free(tess_context *context, void *pointer) {
 
 void tess_memory_free_all(tess_context *context) {
     /* A tsearch node, the root included, starts with a pointer to its item. */
-    while (context->blocks) drop(context, *(block **)context->blocks);
+    while (context->allocations) drop(context, *(allocation **)context->allocations);
 }

@@ -91,7 +91,7 @@ struct tess_context {
 
     /* The rest belongs to dtensor/runtime/. */
     tess_stats stats;
-    void *blocks; /* a tsearch tree of live allocations */
+    void *allocations; /* a tsearch tree of the live ones */
     tess_collective *batch;
     size_t batch_capacity;
     struct tess_trace *trace;

@@ -5,8 +5,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* Tokens are taken in blocks of this many, so that one small buffer serves any number. */
-#define BLOCK_TOKENS 4096
+/* Tokens are taken in chunks of this many, so that one small buffer serves any number. */
+#define CHUNK_TOKENS 4096
 
 enum { MEAN, COUNT, VALUE_COUNT };
 
@@ -21,7 +21,7 @@ struct tess_tp_loss {
     float grad_scale;
     loss_state state;
     double *values;            /* on the device */
-    tess_softmax_stats *stats; /* on the device: [ranks, BLOCK_TOKENS] */
+    tess_softmax_stats *stats; /* on the device: [ranks, CHUNK_TOKENS] */
 };
 
 /* Ranks of one TP group see the same tokens. Counted on each, they would shrink the gradient while
@@ -61,7 +61,7 @@ static tess_status prepare(const tess_tp *tp, const tess_dtensor *head, int32_t 
     loss->grad_scale = opts->grad_scale != 0 ? (float)opts->grad_scale : 1;
 
     void *memory = NULL;
-    const size_t stats_bytes = (size_t)tp->size * BLOCK_TOKENS * sizeof(tess_softmax_stats);
+    const size_t stats_bytes = (size_t)tp->size * CHUNK_TOKENS * sizeof(tess_softmax_stats);
     TESS_TRY(tess_memory_alloc(tp->stream->context, TESS_MEMORY_DEVICE,
                                VALUE_COUNT * sizeof(double) + stats_bytes, &memory));
     loss->values = memory;
@@ -151,14 +151,14 @@ tess_status tess_tp_cross_entropy(tess_tp_loss *loss, const tess_tensor *logits,
                          tess_dtype_name(grad.dtype), tess_dtype_name(values.dtype));
     }
 
-    for (int64_t first = 0; first < tokens; first += BLOCK_TOKENS) {
+    for (int64_t first = 0; first < tokens; first += CHUNK_TOKENS) {
         const tess_cross_entropy_args args = {
             .logits = tess_element(values.data, values.dtype, first * width),
             .grad = tess_element(grad.data, values.dtype, first * width),
             .dtype = values.dtype,
             .ignore_index = loss->ignore_index,
             .targets = tess_element(targets->data, TESS_I32, first),
-            .tokens = tess_min(BLOCK_TOKENS, tokens - first),
+            .tokens = tess_min(CHUNK_TOKENS, tokens - first),
             .columns = width,
             .first_column = loss->columns.begin,
             .vocabulary = loss->vocabulary,

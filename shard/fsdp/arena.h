@@ -4,7 +4,7 @@
 #define TESS_SHARD_FSDP_ARENA_H
 
 #include "dtensor/runtime/services.h"
-#include "shard/fsdp/blueprint.h"
+#include "shard/fsdp/plan.h"
 
 typedef struct tess_slot {
     void *data;

@@ -1,10 +1,10 @@
-/* A root's memory and traffic, from blueprints alone. */
-#include "shard/fsdp/blueprint.h"
+/* A root's memory and traffic, from its units' plans alone. */
+#include "shard/fsdp/plan.h"
 
 #include <stdlib.h>
 
 typedef struct sketch {
-    tess_blueprint plan;
+    tess_unit_plan plan;
     int32_t parent;  /* 1 + its index, or 0 */
     int32_t leader;  /* the first unit of its hook group */
     int32_t members; /* of a leader's hook group */
@@ -25,7 +25,7 @@ static tess_status relate(sketch *units, int32_t index, const tess_unit_outline 
 
 static tess_status draw(sketch *units, int32_t index, const void *given,
                         const tess_fsdp_opts *root) {
-    tess_blueprint *plan = &units[index].plan;
+    tess_unit_plan *plan = &units[index].plan;
     tess_unit_outline outline;
     tess_unit_opts opts;
     TESS_TRY(TESS_IMPORT(tess_unit_outline, &outline, given));
@@ -39,18 +39,18 @@ static tess_status draw(sketch *units, int32_t index, const void *given,
         return TESS_FAIL(TESS_ERR_ARGUMENT, "params does not hold %d outlines",
                          outline.param_count);
 
-    TESS_TRY(tess_blueprint_configure(plan, root, &opts, (int32_t)shard_ranks,
+    TESS_TRY(tess_unit_plan_configure(plan, root, &opts, (int32_t)shard_ranks,
                                       (int32_t)replicate_ranks));
     TESS_TRY(relate(units, index, &outline));
-    TESS_TRY(tess_blueprint_reserve(plan, outline.param_count));
+    TESS_TRY(tess_unit_plan_reserve(plan, outline.param_count));
     for (int32_t i = 0; i < outline.param_count; i++)
-        TESS_TRY(tess_error_wrap(tess_blueprint_add(plan, &outline.params[i]), "parameter %d", i));
-    tess_blueprint_lay_out(plan);
+        TESS_TRY(tess_error_wrap(tess_unit_plan_add(plan, &outline.params[i]), "parameter %d", i));
+    tess_unit_plan_lay_out(plan);
     return TESS_OK;
 }
 
 /* Counts the first rank's shards. In flat storage another's may hold a little more state. */
-static void add_memory(const tess_blueprint *plan, tess_fsdp_costs *costs) {
+static void add_memory(const tess_unit_plan *plan, tess_fsdp_costs *costs) {
     const int64_t f32 = sizeof(float);
     int64_t state = 0;
     for (const tess_cut *cut = plan->cuts; cut < plan->cuts + plan->cut_count; cut++) {
@@ -58,16 +58,16 @@ static void add_memory(const tess_blueprint *plan, tess_fsdp_costs *costs) {
         if (cut->outline.kind == TESS_PARAM_BUFFER)
             costs->weight_bytes += cut->numel * (int64_t)tess_dtype_bytes(dtype);
         if (cut->outline.kind == TESS_PARAM_TRAINABLE)
-            state += 2 * tess_state_bytes(tess_blueprint_share(plan, cut, 0).numel, TESS_F32) +
+            state += 2 * tess_state_bytes(tess_unit_plan_share(plan, cut, 0).numel, TESS_F32) +
                      tess_state_bytes(1, TESS_I64);
     }
     costs->weight_bytes += plan->weights.shard * f32;
     costs->gradient_bytes += plan->grads.shard * f32;
     costs->optimizer_bytes += state;
-    if (tess_blueprint_offloaded(plan))
+    if (tess_unit_plan_offloaded(plan))
         costs->host_bytes += (plan->weights.shard + plan->grads.shard) * f32 + state;
 
-    const tess_demand demand = tess_blueprint_demand(plan);
+    const tess_demand demand = tess_unit_plan_demand(plan);
     if (demand.keeps_gathered) costs->arena_bytes += tess_max(demand.gather_bytes, 0);
     *(demand.keeps_gradient ? &costs->arena_bytes : &costs->unsynced_bytes) +=
         tess_max(demand.gradient_bytes, 0);
@@ -79,11 +79,11 @@ static void add_memory(const tess_blueprint *plan, tess_fsdp_costs *costs) {
 static int32_t find_last_group(const sketch *units, int32_t count) {
     int32_t last = -1;
     for (int32_t i = count - 1; i >= 0; i = units[i].parent - 1)
-        if (tess_blueprint_post_forward_ranks(&units[i].plan) != 1) last = units[i].leader;
+        if (tess_unit_plan_post_forward_ranks(&units[i].plan) != 1) last = units[i].leader;
     return last;
 }
 
-static void add_traffic(const tess_blueprint *plan, bool last, tess_fsdp_costs *costs) {
+static void add_traffic(const tess_unit_plan *plan, bool last, tess_fsdp_costs *costs) {
     const int64_t param_bytes = (int64_t)tess_dtype_bytes(plan->policy.param_dtype);
     const int64_t reduce_bytes = (int64_t)tess_dtype_bytes(plan->policy.reduce_dtype);
     int64_t weights = 0, grads = plan->flags.length;
@@ -92,7 +92,7 @@ static void add_traffic(const tess_blueprint *plan, bool last, tess_fsdp_costs *
         if (i < plan->trainable_segments) grads += plan->segments[i].length;
     }
     /* A unit with a tied parameter is taken to have one other user. */
-    const int32_t ranks = last ? 1 : tess_blueprint_post_forward_ranks(plan),
+    const int32_t ranks = last ? 1 : tess_unit_plan_post_forward_ranks(plan),
                   uses = plan->tied ? 2 : 1;
     const int64_t gather = weights * (plan->shards - 1) * param_bytes;
     const int64_t regather =
@@ -144,7 +144,7 @@ tess_status tess_fsdp_estimate(const tess_unit_outline *units, int32_t count,
             tess_error_wrap(draw(sketches, i, TESS_SIZED_ITEM(units, i), &root), "outline %d", i);
     if (status == TESS_OK) status = add_up(sketches, count, &root, &ours);
     if (status == TESS_OK) tess_opts_export(costs, &ours, sizeof ours);
-    for (int32_t i = 0; i < count; i++) tess_blueprint_clear(&sketches[i].plan);
+    for (int32_t i = 0; i < count; i++) tess_unit_plan_clear(&sketches[i].plan);
     free(sketches);
     return status;
 }

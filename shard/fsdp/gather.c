@@ -23,7 +23,7 @@ tess_status tess_weights_drop(tess_unit *unit) {
 
 tess_status tess_weights_post_forward(tess_unit *unit) {
     tess_weights *weights = &unit->weights;
-    const int64_t bytes = tess_blueprint_demand(&unit->plan).post_forward_bytes;
+    const int64_t bytes = tess_unit_plan_demand(&unit->plan).post_forward_bytes;
     if (bytes >= 0 && !weights->post_forward_valid) {
         if (!weights->post_forward.reserved)
             TESS_TRY(tess_unit_grow(unit, &weights->post_forward, bytes));
@@ -53,7 +53,7 @@ static tess_slot *find_slot(const tess_pool *pool, bool evict) {
 static tess_status borrow_slot(tess_unit *unit, bool prefetch) {
     tess_weights *weights = &unit->weights;
     tess_arena *arena = unit->root->arena;
-    const tess_demand demand = tess_blueprint_demand(&unit->plan);
+    const tess_demand demand = tess_unit_plan_demand(&unit->plan);
     tess_slot *slot = NULL;
     if (!weights->own.reserved && !demand.keeps_gathered && !weights->keep_after_backward) {
         slot = find_slot(&arena->pools[unit->pools].gather, !prefetch);
@@ -72,10 +72,10 @@ static tess_status borrow_slot(tess_unit *unit, bool prefetch) {
 
 /* Puts this rank's pieces into their places in the slot, in the parameter dtype. */
 static tess_status place_pieces(const tess_unit *unit, tess_stream *stream) {
-    const tess_blueprint *plan = &unit->plan;
+    const tess_unit_plan *plan = &unit->plan;
     const tess_dtype dtype = plan->policy.param_dtype;
     const float *shard = unit->weights.shard;
-    if (tess_blueprint_offloaded(plan) && dtype != TESS_F32) {
+    if (tess_unit_plan_offloaded(plan) && dtype != TESS_F32) {
         void *upload = unit->root->arena->upload.data;
         TESS_TRY(tess_op_copy(stream, upload, shard, (size_t)plan->weights.shard * sizeof *shard));
         shard = upload;
@@ -97,11 +97,11 @@ static tess_status place_pieces(const tess_unit *unit, tess_stream *stream) {
 }
 
 static tess_status gather_from_shards(tess_unit *unit, tess_stream *stream) {
-    const tess_blueprint *plan = &unit->plan;
+    const tess_unit_plan *plan = &unit->plan;
     const tess_dtype dtype = plan->policy.param_dtype;
     void *whole = unit->weights.slot->data;
     /* With nothing to convert or upload, the collective reads the master shard itself. */
-    const bool in_place = dtype != TESS_F32 || tess_blueprint_offloaded(plan);
+    const bool in_place = dtype != TESS_F32 || tess_unit_plan_offloaded(plan);
     if (in_place) TESS_TRY(place_pieces(unit, stream));
     if (plan->shards == 1) return TESS_OK;
 
@@ -132,10 +132,10 @@ static tess_status gather_from_neighbours(tess_unit *unit, tess_stream *stream) 
 
 tess_status tess_weights_gather(tess_unit *unit, bool prefetch) {
     tess_weights *weights = &unit->weights;
-    const tess_blueprint *plan = &unit->plan;
-    const bool local = tess_blueprint_local(plan);
+    const tess_unit_plan *plan = &unit->plan;
+    const bool local = tess_unit_plan_local(plan);
     if (weights->residence != TESS_SHARDED || (prefetch && local)) return TESS_OK;
-    if (tess_blueprint_aliased(plan)) {
+    if (tess_unit_plan_aliased(plan)) {
         weights->residence = TESS_GATHERED;
         return TESS_OK;
     }

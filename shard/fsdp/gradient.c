@@ -14,7 +14,7 @@ void tess_grads_advance(tess_unit *unit, tess_grad_event event) {
 
 /* Whether the program writes into the shard itself, on top of the sum of earlier passes. */
 static bool adds_to_shard(const tess_unit *unit) {
-    return tess_blueprint_direct(&unit->plan) && tess_grads_continue(unit);
+    return tess_unit_plan_direct(&unit->plan) && tess_grads_continue(unit);
 }
 
 /* An idle slot if there is one, so that a second is touched only where reductions do overlap; else
@@ -38,7 +38,7 @@ static tess_status borrow_slot(tess_unit *unit) {
     if (!slot) {
         slot = &grads->own;
         if (!slot->reserved)
-            TESS_TRY(tess_unit_grow(unit, slot, tess_blueprint_demand(&unit->plan).gradient_bytes));
+            TESS_TRY(tess_unit_grow(unit, slot, tess_unit_plan_demand(&unit->plan).gradient_bytes));
     }
     /* Note [A gradient slot is read late]
      * The reduction of its previous holder runs on other streams. The program may write the slot
@@ -94,7 +94,7 @@ static tess_status open_in_place(tess_unit *unit) {
 tess_status tess_grads_open(tess_unit *unit) {
     if (tess_grads_have(unit, TESS_GRADS_UNSHARDED) || unit->plan.trainable_count == 0)
         return TESS_OK;
-    TESS_TRY(tess_blueprint_direct(&unit->plan) ? open_in_place(unit) : borrow_slot(unit));
+    TESS_TRY(tess_unit_plan_direct(&unit->plan) ? open_in_place(unit) : borrow_slot(unit));
     for (int32_t i = 0; i < unit->plan.cut_count; i++) unit->params[i].used = false;
     tess_grads_advance(unit, TESS_ON_BACKWARD);
     return TESS_OK;
@@ -128,7 +128,7 @@ tess_status tess_param_grad_zeroed(tess_param *param, tess_view *out) {
 
 /* Zeroes what the program left unwritten, and sets the first rank's use flags. */
 static tess_status mark_unused(const tess_unit *unit) {
-    const tess_blueprint *plan = &unit->plan;
+    const tess_unit_plan *plan = &unit->plan;
     const bool continued = adds_to_shard(unit);
     if (!continued) TESS_TRY(fill(unit, plan->flags.whole_offset, plan->flags.length, 0.0));
     for (const tess_param *param = unit->params; param < unit->params + plan->cut_count; param++) {
@@ -148,7 +148,7 @@ static tess_group *partial_group(const tess_param *param) {
 /* Sums partial gradients over `group`, before FSDP's cuts, which need not line up across it. The
  * use flags go along, or replicas would part ways where only some used a parameter. */
 static tess_status sum_partials_over(const tess_unit *unit, tess_group *group) {
-    const tess_blueprint *plan = &unit->plan;
+    const tess_unit_plan *plan = &unit->plan;
     const tess_dtype dtype = plan->policy.reduce_dtype;
     tess_collective *batch = unit->root->arena->batch;
     void *flags = gradient_at(unit, plan->flags.whole_offset);
@@ -197,7 +197,7 @@ static tess_status repeat_flags_for_each_rank(const tess_unit *unit) {
 }
 
 tess_status tess_grads_seal(tess_unit *unit) {
-    const tess_blueprint *plan = &unit->plan;
+    const tess_unit_plan *plan = &unit->plan;
     int32_t used = 0;
     for (int32_t i = 0; i < plan->cut_count; i++) used += unit->params[i].used;
     const bool all_used = used == plan->trainable_count;

@@ -134,7 +134,7 @@ struct tess_unit {
     tess_unit *parent;
     tess_hook_group *hook_group; /* the first member's own_hook_group */
     tess_hook_group own_hook_group;
-    tess_blueprint plan;
+    tess_unit_plan plan;
     int32_t pools; /* in the arena */
 
     tess_group *data_group, *shard_group, *replicate_group;

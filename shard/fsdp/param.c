@@ -114,7 +114,7 @@ tess_status tess_param_place(tess_param *param) {
     tess_param_info *info = &param->info;
     const tess_ext_binding *binding = info->binding;
     const tess_share share =
-        tess_blueprint_share(&info->unit->plan, param->cut, tess_rank_in(info->unit->shard_group));
+        tess_unit_plan_share(&info->unit->plan, param->cut, tess_rank_in(info->unit->shard_group));
     info->shard_numel = share.numel;
     info->shard = (tess_sharded_tensor){.shape = binding->layout.shape,
                                         .parts = binding->layout.parts,
@@ -144,7 +144,7 @@ tess_status tess_param_take(const tess_param *param, const tess_tensor *whole, v
     const tess_kernel_ops *kernels = tess_kernels(stream, whole->memory);
     tess_copy_args copy = {
         shard, whole->data, dtype, whole->dtype,
-        tess_blueprint_walk(&unit->plan, param->cut, tess_rank_in(unit->shard_group))};
+        tess_unit_plan_walk(&unit->plan, param->cut, tess_rank_in(unit->shard_group))};
     if (on_device(whole->memory) == on_device(param->info.shard.memory))
         return kernels->copy(stream, &copy);
 
@@ -166,7 +166,7 @@ tess_status tess_param_scatter(const tess_param *param, const void *whole, tess_
 }
 
 /* Copies a packed parameter between its whole form and its ranks' pieces side by side. */
-static tess_status pack_cut(tess_stream *stream, const tess_blueprint *plan, const tess_cut *cut,
+static tess_status pack_cut(tess_stream *stream, const tess_unit_plan *plan, const tess_cut *cut,
                             tess_dtype dtype, void *whole, void *pieces, bool unpack) {
     const int64_t length = plan->segments[cut->segment].length;
     const int64_t chunk = tess_ceil_div(cut->rows, plan->shards), full = cut->rows / chunk;
@@ -178,7 +178,7 @@ static tess_status pack_cut(tess_stream *stream, const tess_blueprint *plan, con
                               .src_stride = {run, cut->rows * cut->after, 1}}};
     int count = 1;
     if (cut->rows % chunk != 0) {
-        walks[count] = tess_blueprint_walk(plan, cut, (int32_t)full);
+        walks[count] = tess_unit_plan_walk(plan, cut, (int32_t)full);
         walks[count++].dst_offset = full * length;
     }
     for (int i = 0; i < count; i++) {
@@ -191,7 +191,7 @@ static tess_status pack_cut(tess_stream *stream, const tess_blueprint *plan, con
 
 tess_status tess_unit_pack(const tess_unit *unit, tess_stream *stream, void *buffer,
                            bool gradients) {
-    const tess_blueprint *plan = &unit->plan;
+    const tess_unit_plan *plan = &unit->plan;
     const tess_extent *extent = gradients ? &plan->grads : &plan->weights;
     const tess_dtype dtype = gradients ? plan->policy.reduce_dtype : plan->policy.param_dtype;
     for (int32_t i = 0; i < plan->cut_count && extent->scratch > 0; i++) {
@@ -233,9 +233,9 @@ cleanup:
 static tess_status gather_spans(const tess_param *param, const void *shard, tess_dtype dtype,
                                 void *whole) {
     const tess_unit *unit = param->info.unit;
-    const tess_blueprint *plan = &unit->plan;
+    const tess_unit_plan *plan = &unit->plan;
     tess_stream *stream = tess_unit_compute(unit);
-    const tess_share mine = tess_blueprint_share(plan, param->cut, tess_rank_in(unit->shard_group));
+    const tess_share mine = tess_unit_plan_share(plan, param->cut, tess_rank_in(unit->shard_group));
     void *place = tess_element(whole, dtype, mine.span.begin);
     TESS_TRY(tess_op_copy(stream, place, shard, (size_t)mine.numel * tess_dtype_bytes(dtype)));
     if (param->cut->segment < 0 || plan->shards == 1) return TESS_OK;
@@ -243,7 +243,7 @@ static tess_status gather_spans(const tess_param *param, const void *shard, tess
     tess_collective *batch = unit->root->arena->batch;
     bool even = true;
     for (int32_t rank = 0; rank < plan->shards; rank++) {
-        const tess_share share = tess_blueprint_share(plan, param->cut, rank);
+        const tess_share share = tess_unit_plan_share(plan, param->cut, rank);
         void *data = tess_element(whole, dtype, share.span.begin);
         batch[rank] =
             (tess_collective){TESS_BROADCAST, dtype, TESS_SUM, rank, data, data, share.numel};

@@ -58,7 +58,7 @@ static void pop_phase(const tess_unit *unit, tess_phase enclosing) {
 }
 
 static bool reshards_after_forward(const tess_unit *unit) {
-    return unit->weights.users == 0 && tess_blueprint_post_forward_ranks(&unit->plan) != 1;
+    return unit->weights.users == 0 && tess_unit_plan_post_forward_ranks(&unit->plan) != 1;
 }
 
 /* The hook group that ends forward is the one that starts backward. So a hook group that reshards
@@ -186,7 +186,7 @@ tess_status tess_unit_post_backward(tess_unit *unit) {
         tess_unit *need = group->needs.items[i];
         need->grads.uses_done++;
         if (need->weights.users > 0 || need->weights.keep_after_backward) continue;
-        if (is_due(need) || tess_blueprint_post_forward_ranks(&need->plan) != 1)
+        if (is_due(need) || tess_unit_plan_post_forward_ranks(&need->plan) != 1)
             TESS_TRY(tess_weights_drop(need));
     }
     if (unit->root->opts.backward_prefetch == TESS_BACKWARD_POST)

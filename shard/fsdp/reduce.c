@@ -37,13 +37,13 @@ static tess_status convert(tess_stream *stream, tess_memory memory, void *dst, t
     return tess_kernels(stream, memory)->cast(stream, &cast);
 }
 
-static const tess_segment *segment_at(const tess_blueprint *plan, int32_t index) {
+static const tess_segment *segment_at(const tess_unit_plan *plan, int32_t index) {
     return index < plan->trainable_segments ? &plan->segments[index] : &plan->flags;
 }
 
 static tess_status reduce_scatter(tess_unit *unit, tess_stream *stream, const sum_buffer *sum,
                                   bool add) {
-    const tess_blueprint *plan = &unit->plan;
+    const tess_unit_plan *plan = &unit->plan;
     const tess_dtype dtype = plan->policy.reduce_dtype;
     void *whole = unit->grads.whole;
     if (predivisor(unit) != 1)
@@ -77,12 +77,12 @@ static tess_status reduce_scatter(tess_unit *unit, tess_stream *stream, const su
 }
 
 static tess_status scatter(tess_unit *unit, tess_stream **stream, const sum_buffer *sum) {
-    const tess_blueprint *plan = &unit->plan;
+    const tess_unit_plan *plan = &unit->plan;
     tess_grads *grads = &unit->grads;
     TESS_TRY(tess_grads_seal(unit));
-    if (tess_blueprint_direct(plan)) return TESS_OK;
+    if (tess_unit_plan_direct(plan)) return TESS_OK;
 
-    if (!tess_blueprint_local(plan) || has_all_reduce(unit))
+    if (!tess_unit_plan_local(plan) || has_all_reduce(unit))
         TESS_TRY(tess_arena_switch(unit->root->arena, stream, TESS_QUEUE_REDUCE));
     /* Note [Two reductions of one unit]
      * Between micro-batches the compute stream need not have waited for the unit's previous
@@ -90,7 +90,7 @@ static tess_status scatter(tess_unit *unit, tess_stream **stream, const sum_buff
     if (grads->in_flight) TESS_TRY(tess_stream_wait(*stream, grads->in_flight));
 
     const bool add = tess_grads_have(unit, TESS_GRADS_PARTIAL) ||
-                     (!tess_blueprint_staged(plan) && tess_grads_continue(unit));
+                     (!tess_unit_plan_staged(plan) && tess_grads_continue(unit));
     tess_stream_range_begin(*stream, "reduce", unit->name);
     const tess_status status = reduce_scatter(unit, *stream, sum, add);
     tess_stream_range_end(*stream);
@@ -139,7 +139,7 @@ static tess_status offload(const tess_unit *unit, tess_stream *stream, const sum
 
 /* Moves a staged sum into the shard. */
 static tess_status deliver(const tess_unit *unit, tess_stream **stream, const sum_buffer *sum) {
-    if (!tess_blueprint_offloaded(&unit->plan))
+    if (!tess_unit_plan_offloaded(&unit->plan))
         return convert(*stream, TESS_MEMORY_DEVICE, unit->grads.shard, TESS_F32, sum->data,
                        sum->dtype, unit->plan.grads.shard,
                        tess_grads_have(unit, TESS_GRADS_REDUCED));
@@ -152,10 +152,10 @@ static tess_status deliver(const tess_unit *unit, tess_stream **stream, const su
 
 /* `lasting`: the sum outlives this backward pass. */
 static tess_status find_sum(tess_unit *unit, bool lasting, sum_buffer *sum) {
-    const tess_blueprint *plan = &unit->plan;
+    const tess_unit_plan *plan = &unit->plan;
     const tess_dtype dtype = plan->policy.reduce_dtype;
     tess_grads *grads = &unit->grads;
-    if (!tess_blueprint_staged(plan)) {
+    if (!tess_unit_plan_staged(plan)) {
         *sum = (sum_buffer){grads->shard, TESS_F32, false};
     } else if (lasting) {
         const int64_t bytes = plan->grads.shard * (int64_t)tess_dtype_bytes(dtype);
@@ -173,7 +173,7 @@ tess_status tess_grads_reduce(tess_unit *unit) {
     const bool hold_back = grads->sync == TESS_SYNC_SHARDS && has_all_reduce(unit);
     if (!tess_grads_held_back(unit) || grads->sync == TESS_SYNC_NONE ||
         (hold_back &&
-         (!tess_grads_have(unit, TESS_GRADS_UNSHARDED) || tess_blueprint_direct(&unit->plan))))
+         (!tess_grads_have(unit, TESS_GRADS_UNSHARDED) || tess_unit_plan_direct(&unit->plan))))
         return TESS_OK;
 
     sum_buffer sum;
@@ -189,7 +189,7 @@ tess_status tess_grads_reduce(tess_unit *unit) {
 
     if (!hold_back) {
         if (has_all_reduce(unit)) TESS_TRY(all_reduce(unit, &stream, &sum));
-        if (tess_blueprint_staged(&unit->plan)) TESS_TRY(deliver(unit, &stream, &sum));
+        if (tess_unit_plan_staged(&unit->plan)) TESS_TRY(deliver(unit, &stream, &sum));
         TESS_TRY(tess_grads_return_slot(unit, stream));
     }
     tess_grads_advance(unit, hold_back ? TESS_ON_REDUCE_SCATTER : TESS_ON_REDUCE);

@@ -131,7 +131,7 @@ static tess_status relate_units(tess_fsdp *fsdp) {
 static tess_status reserve_own_buffers(tess_unit *unit) {
     tess_context *context = unit->root->context;
     const tess_memory device = TESS_MEMORY_DEVICE;
-    const tess_demand demand = tess_blueprint_demand(&unit->plan);
+    const tess_demand demand = tess_unit_plan_demand(&unit->plan);
     if (demand.keeps_gathered || unit->weights.keep_after_backward)
         TESS_TRY(tess_slot_reserve(context, &unit->weights.own, device, demand.gather_bytes));
     if (demand.keeps_gradient || unit->grads.sync == TESS_SYNC_NONE)

@@ -47,9 +47,9 @@ tess_status tess_fsdp_set_grad_divisor(tess_fsdp *fsdp, tess_unit *unit, double 
 static tess_status change_reshard(tess_unit *unit, int32_t reshard) {
     const int32_t before = unit->plan.policy.reshard_after_forward;
     tess_group *const group_before = unit->weights.post_forward_group;
-    const int32_t ranks_before = tess_blueprint_post_forward_ranks(&unit->plan);
+    const int32_t ranks_before = tess_unit_plan_post_forward_ranks(&unit->plan);
     unit->plan.policy.reshard_after_forward = reshard;
-    const int32_t ranks = tess_blueprint_post_forward_ranks(&unit->plan);
+    const int32_t ranks = tess_unit_plan_post_forward_ranks(&unit->plan);
     if (ranks == ranks_before) return TESS_OK;
 
     const tess_status status =
@@ -70,7 +70,7 @@ tess_status tess_fsdp_set_reshard_after_forward(tess_fsdp *fsdp, tess_unit *unit
     selection units;
     TESS_TRY(select_units(fsdp, &unit, __func__, &units));
     for (tess_unit *const *each = units.begin; each < units.end; each++)
-        TESS_TRY(tess_error_wrap(tess_blueprint_check_reshard(&(*each)->plan, reshard), "unit '%s'",
+        TESS_TRY(tess_error_wrap(tess_unit_plan_check_reshard(&(*each)->plan, reshard), "unit '%s'",
                                  (*each)->name));
     for (tess_unit *const *each = units.begin; each < units.end; each++)
         TESS_TRY(change_reshard(*each, reshard));

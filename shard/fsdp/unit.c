@@ -76,7 +76,7 @@ static tess_status declare_param(tess_unit *unit, tess_name *name, const tess_pa
 
     const tess_tensor *local = &param->info.binding->local;
     const tess_param_outline outline = {local->shape, spec->kind, spec->shard_dim};
-    TESS_TRY(tess_blueprint_add(&unit->plan, &outline));
+    TESS_TRY(tess_unit_plan_add(&unit->plan, &outline));
     if (spec->kind <= TESS_PARAM_FROZEN && !tess_dtype_is_float(local->dtype))
         return TESS_FAIL(TESS_ERR_ARGUMENT, "it is %s, but only buffers need not be floating-point",
                          tess_dtype_name(local->dtype));
@@ -89,7 +89,7 @@ static tess_status declare_params(tess_unit *unit, const tess_param_spec *specs,
                                   const tess_ext_site *site, tess_extension *extension) {
     if (count < 0 || (count > 0 && !specs))
         return TESS_FAIL(TESS_ERR_ARGUMENT, "%d parameters are given at %p", count, (void *)specs);
-    TESS_TRY(tess_blueprint_reserve(&unit->plan, count));
+    TESS_TRY(tess_unit_plan_reserve(&unit->plan, count));
     TESS_TRY(TESS_NEW(unit->params, count));
     TESS_TRY(TESS_NEW(unit->names, count));
     unit->name_count = count;
@@ -101,7 +101,7 @@ static tess_status declare_params(tess_unit *unit, const tess_param_spec *specs,
         TESS_TRY(tess_error_wrap(declare_param(unit, &unit->names[i], &spec, site, extension),
                                  "parameter '%s'", spec.name));
     }
-    tess_blueprint_lay_out(&unit->plan);
+    tess_unit_plan_lay_out(&unit->plan);
     return TESS_OK;
 }
 
@@ -130,7 +130,7 @@ static tess_status declare_unit(tess_unit *unit, const tess_unit_opts *opts,
     const tess_fsdp *fsdp = unit->root;
     if (fsdp->prepared) return TESS_FAIL(TESS_ERR_STATE, "the root is prepared already");
     TESS_TRY(find_site(fsdp, opts, site));
-    TESS_TRY(tess_blueprint_configure(&unit->plan, &fsdp->opts, opts,
+    TESS_TRY(tess_unit_plan_configure(&unit->plan, &fsdp->opts, opts,
                                       axis_size(site->mesh, site->shard_axis),
                                       axis_size(site->mesh, site->replicate_axis)));
     TESS_TRY(find_relatives(unit, opts));
@@ -139,7 +139,7 @@ static tess_status declare_unit(tess_unit *unit, const tess_unit_opts *opts,
 }
 
 static uint64_t digest_unit(const tess_unit *unit, const tess_ext_site *site) {
-    const tess_blueprint *plan = &unit->plan;
+    const tess_unit_plan *plan = &unit->plan;
     const int32_t numbers[] = {site->shard_axis, site->replicate_axis, plan->level, plan->member};
     uint64_t digest = tess_digest_string(0, unit->name);
     digest = tess_digest_bytes(digest, &plan->policy, sizeof plan->policy);
@@ -156,7 +156,7 @@ static uint64_t digest_unit(const tess_unit *unit, const tess_ext_site *site) {
 }
 
 tess_status tess_unit_connect_post_forward(tess_unit *unit) {
-    const int32_t size = tess_blueprint_post_forward_ranks(&unit->plan);
+    const int32_t size = tess_unit_plan_post_forward_ranks(&unit->plan);
     if (size < 2 || !unit->shard_group) return TESS_OK;
     const int32_t first = tess_group_rank(unit->shard_group) / size * size;
     return tess_group_get(unit->root->context, tess_group_ranks(unit->shard_group) + first, size,
@@ -165,7 +165,7 @@ tess_status tess_unit_connect_post_forward(tess_unit *unit) {
 
 static tess_status find_strategy_groups(tess_unit *unit, const tess_ext_site *site) {
     tess_mesh *mesh = site->mesh;
-    if (tess_blueprint_hybrid(&unit->plan)) {
+    if (tess_unit_plan_hybrid(&unit->plan)) {
         TESS_TRY(tess_mesh_axis_group(mesh, tess_mesh_axis_name(mesh, site->shard_axis),
                                       &unit->shard_group));
         return tess_mesh_axis_group(mesh, tess_mesh_axis_name(mesh, site->replicate_axis),
@@ -189,7 +189,7 @@ static tess_status connect_unit(tess_unit *unit, const tess_ext_site *site,
     TESS_TRY(tess_failure_result(&first));
 
     const tess_unit *other = unit->root->first_hybrid;
-    if (other && tess_blueprint_hybrid(&unit->plan) &&
+    if (other && tess_unit_plan_hybrid(&unit->plan) &&
         (other->shard_group != unit->shard_group ||
          other->replicate_group != unit->replicate_group))
         return TESS_FAIL(
@@ -204,7 +204,7 @@ static tess_status connect_unit(tess_unit *unit, const tess_ext_site *site,
 static tess_status fill_unit(tess_unit *unit) {
     tess_fsdp *fsdp = unit->root;
     tess_context *context = fsdp->context;
-    const tess_blueprint *plan = &unit->plan;
+    const tess_unit_plan *plan = &unit->plan;
     const int64_t numel = plan->weights.shard + plan->grads.shard;
     TESS_TRY(tess_event_create(context, &unit->weights.gathered));
     TESS_TRY(tess_event_create(context, &unit->grads.reduced));
@@ -232,7 +232,7 @@ static void commit_unit(tess_unit *unit) {
     tess_fsdp *fsdp = unit->root;
     fsdp->units.items[fsdp->units.count++] = unit;
     unit->hook_group->members.items[unit->hook_group->members.count++] = unit;
-    if (!fsdp->first_hybrid && tess_blueprint_hybrid(&unit->plan)) fsdp->first_hybrid = unit;
+    if (!fsdp->first_hybrid && tess_unit_plan_hybrid(&unit->plan)) fsdp->first_hybrid = unit;
     for (int32_t i = 0; i < unit->name_count; i++) {
         tess_param *param = unit->names[i].param;
         if (unit->names[i].tied) {
@@ -305,7 +305,7 @@ void tess_unit_destroy(tess_unit *unit) {
     }
     tess_event_release(&unit->weights.gathered);
     tess_event_release(&unit->grads.reduced);
-    tess_blueprint_clear(&unit->plan);
+    tess_unit_plan_clear(&unit->plan);
     tess_mesh_release(&unit->mesh);
     free((void *)unit->own_hook_group.members.items);
     free((void *)unit->own_hook_group.needs.items);

@@ -27,7 +27,7 @@ static tess_status check_root(const tess_optim *optim, const tess_fsdp *fsdp) {
 static bool takes_part(const tess_optim_entry *entry, bool on_host) {
     const tess_unit *unit = entry->param->info.unit;
     return tess_grads_have(unit, TESS_GRADS_REDUCED) &&
-           tess_blueprint_offloaded(&unit->plan) == on_host;
+           tess_unit_plan_offloaded(&unit->plan) == on_host;
 }
 
 /* Gives all gradient shards one scale. They have it already unless their divisors differ. */

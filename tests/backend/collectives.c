@@ -101,7 +101,7 @@ static void broadcast_in_and_out_of_place(void **state) {
     check_sizes(TESS_BROADCAST);
 }
 
-/* Several rounds of the larger lanes that MPI has. */
+/* Several rounds of the larger slots that MPI has. */
 static void collectives_of_megabytes(void **state) {
     const char *sharing = getenv("TESSERA_SHM");
     if (!sharing || strcmp(sharing, "0") != 0) test_skip(__FILE__, __LINE__);

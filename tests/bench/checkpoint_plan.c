@@ -66,7 +66,7 @@ static double plan_save(simulated *s, const tess_shape *mesh, tess_manifest *man
         tess_offer offer;
         must(tess_offer_make(&s->dict, rank, &offer));
         digests[rank] = tess_offer_digest(&offer);
-        must(tess_offer_pack(&offer, tess_offer_spokesman(digests, rank) == rank, &messages));
+        must(tess_offer_pack(&offer, tess_offer_representative(digests, rank) == rank, &messages));
         tess_offer_free(&offer);
         offsets[rank + 1] = (size_t)messages.count;
         const double seconds = tess_clock_seconds() - start;

@@ -14,8 +14,8 @@ typedef struct merger {
     mention *mentions;
     int64_t mention_count;
     size_t mention_capacity;
-    int64_t *ids; /* for each spokesman's tensors, in its order, their places in the catalog */
-    int64_t *first_slots; /* by rank: where its spokesman's ids start */
+    int64_t *ids; /* for each representative's tensors, in its order, their places in the catalog */
+    int64_t *first_slots; /* by rank: where its representative's ids start */
     int64_t slot_count;
 } merger;
 
@@ -169,7 +169,7 @@ tess_status tess_plan_save(const tess_offers *offers, tess_catalog *catalog,
     for (int32_t rank = 0; rank < offers->rank_count; rank++) {
         tess_offer_view(offers->messages + offers->offsets[rank], &m.offers[rank]);
         m.first_slots[rank] = m.slot_count;
-        m.first_slots[rank] = m.first_slots[tess_offer_spokesman(offers->digests, rank)];
+        m.first_slots[rank] = m.first_slots[tess_offer_representative(offers->digests, rank)];
         TESS_TRY_GOTO(collect(&m, rank, TESS_OFFER_COMMON));
         TESS_TRY_GOTO(collect(&m, rank, TESS_OFFER_OWN));
     }

@@ -154,7 +154,7 @@ uint64_t tess_offer_digest(const tess_offer *offer) {
     return tess_checksum(common->data, common->count);
 }
 
-int32_t tess_offer_spokesman(const uint64_t *digests, int32_t rank) {
+int32_t tess_offer_representative(const uint64_t *digests, int32_t rank) {
     int32_t first = 0;
     while (digests[first] != digests[rank]) first++;
     return first;

@@ -54,7 +54,7 @@ tess_status tess_offer_add_fingerprints(const tess_state_dict *state, const char
 uint64_t tess_offer_digest(const tess_offer *offer);
 
 /* The lowest rank whose digest equals that of `rank`. */
-int32_t tess_offer_spokesman(const uint64_t *digests, int32_t rank);
+int32_t tess_offer_representative(const uint64_t *digests, int32_t rank);
 
 /* The offer as one message of whole words, and a view of such a message that owns nothing. */
 tess_status tess_offer_pack(const tess_offer *offer, bool with_common, tess_bytes *message);

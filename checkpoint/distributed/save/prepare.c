@@ -59,9 +59,10 @@ static tess_status gather_offers(preparation *p, const tess_control *control) {
     const uint64_t digest = tess_offer_digest(&p->offer);
     TESS_TRY(tess_control_all_gather(control, &digest, p->digests, sizeof digest, TESS_SAVING));
     p->offers.digests = p->digests;
-    const bool spokesman = tess_offer_spokesman(p->digests, control->rank) == control->rank;
+    const bool representative =
+        tess_offer_representative(p->digests, control->rank) == control->rank;
     tess_bytes message = {0};
-    tess_status status = tess_offer_pack(&p->offer, spokesman, &message);
+    tess_status status = tess_offer_pack(&p->offer, representative, &message);
     status = tess_control_agree(control, status, 0, TESS_SAVING);
     if (status == TESS_OK) {
         status = tess_control_gather(control, message.data, (size_t)message.count, 0,

@@ -92,7 +92,7 @@ static tess_status withdraw(void *user) {
 tess_status tess_save_finish(tess_save *save, const tess_control *control, tess_status written) {
     tess_status status = written;
     if (status == TESS_OK && save->opts.format == TESS_FORMAT_FULL) {
-        status = tess_save_stream(save, control);
+        status = tess_save_gather(save, control);
     }
     if (status == TESS_OK) {
         status = tess_together_work(control, save->rank ? NULL : publish, save, TESS_SAVING);

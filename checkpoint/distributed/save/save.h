@@ -53,12 +53,12 @@ tess_status tess_save_stage(tess_save *save, char *staging);
 /* Writes this rank's files of a sharded save. Local; a tess_disk_work on the save. */
 tess_status tess_save_write(void *user);
 
-/* Given the agreed result of tess_save_write: streams a full save, publishes, and applies `keep`.
+/* Given the agreed result of tess_save_write: gathers a full save, publishes, and applies `keep`.
  * Collective over `control`. */
 tess_status tess_save_finish(tess_save *save, const tess_control *control, tess_status written);
 
 /* The part of that which sends every share to rank 0's writer, a slab at a time. */
-tess_status tess_save_stream(tess_save *save, const tess_control *control);
+tess_status tess_save_gather(tess_save *save, const tess_control *control);
 
 /* Frees the save, and removes what it has not published. Call it on the context's thread. */
 void tess_save_close(tess_save *save);

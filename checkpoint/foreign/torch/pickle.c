@@ -5,7 +5,7 @@
 #include "dtensor/core/util.h"
 #include <stdlib.h>
 
-#define BLOCK_BYTES (16 << 10)
+#define PAGE_BYTES (16 << 10)
 #define MAX_GLOBAL_BYTES 200
 
 /* Named as in Python's pickletools. */
@@ -50,8 +50,8 @@ enum {
     FRAME = 0x95
 };
 
-struct tess_pickle_block {
-    struct tess_pickle_block *next;
+struct tess_pickle_page {
+    struct tess_pickle_page *next;
     size_t used, capacity; /* in words */
     uint64_t words[];
 };
@@ -72,17 +72,17 @@ static tess_status malformed(const char *why) {
 /* Zeroed memory that lives as long as the pickle; NULL on failure. */
 static void *allocate(machine *m, size_t bytes) {
     const size_t words = bytes / 8 + (bytes % 8 != 0);
-    struct tess_pickle_block *block = m->pickle->blocks;
-    if (!block || words > block->capacity - block->used) {
-        const size_t capacity = words > BLOCK_BYTES / 8 ? words : BLOCK_BYTES / 8;
-        block = tess_heap_alloc(1, sizeof *block + capacity * 8);
-        if (!block) return NULL;
-        block->next = m->pickle->blocks;
-        block->capacity = capacity;
-        m->pickle->blocks = block;
+    struct tess_pickle_page *page = m->pickle->pages;
+    if (!page || words > page->capacity - page->used) {
+        const size_t capacity = words > PAGE_BYTES / 8 ? words : PAGE_BYTES / 8;
+        page = tess_heap_alloc(1, sizeof *page + capacity * 8);
+        if (!page) return NULL;
+        page->next = m->pickle->pages;
+        page->capacity = capacity;
+        m->pickle->pages = page;
     }
-    block->used += words;
-    return block->words + block->used - words;
+    page->used += words;
+    return page->words + page->used - words;
 }
 
 static tess_status take(machine *m, uint64_t bytes, const uint8_t **data) {
@@ -386,10 +386,10 @@ tess_status tess_pickle_parse(const uint8_t *data, size_t bytes, tess_pickle *pi
 }
 
 void tess_pickle_clear(tess_pickle *pickle) {
-    while (pickle->blocks) {
-        struct tess_pickle_block *next = pickle->blocks->next;
-        free(pickle->blocks);
-        pickle->blocks = next;
+    while (pickle->pages) {
+        struct tess_pickle_page *next = pickle->pages->next;
+        free(pickle->pages);
+        pickle->pages = next;
     }
     pickle->root = NULL;
 }

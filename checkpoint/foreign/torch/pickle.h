@@ -33,7 +33,7 @@ typedef struct tess_pickled {
 
 typedef struct tess_pickle {
     const tess_pickled *root;
-    struct tess_pickle_block *blocks;
+    struct tess_pickle_page *pages;
 } tess_pickle;
 
 #define TESS_PICKLE_MAX_BYTES (1 << 30)

@@ -9,7 +9,7 @@
 #include <time.h>
 
 #define STAGING_BYTES (4 << 20) /* in each direction */
-#define SMALLEST_LANE_BYTES (64 << 10)
+#define SMALLEST_SLOT_BYTES (64 << 10)
 #define LARGEST_MESSAGE_BYTES ((size_t)1 << 30)
 
 #define EAGER_SECONDS 2e-3
@@ -137,15 +137,15 @@ cleanup:
 }
 
 static size_t staging_bytes(const tess_transport *transport) {
-    return 2 * (size_t)transport->control->size * transport->each_lane_bytes;
+    return 2 * (size_t)transport->control->size * transport->each_slot_bytes;
 }
 
 static void begin_round(tess_transport *transport, int32_t route) {
     (void)route;
-    char *lane = transport->impl;
+    char *slot = transport->impl;
     for (int32_t peer = 0; peer < transport->control->size; peer++) {
-        transport->out[peer] = lane + 2 * (size_t)peer * transport->each_lane_bytes;
-        transport->in[peer] = transport->out[peer] + transport->each_lane_bytes;
+        transport->out[peer] = slot + 2 * (size_t)peer * transport->each_slot_bytes;
+        transport->in[peer] = transport->out[peer] + transport->each_slot_bytes;
     }
 }
 
@@ -176,18 +176,18 @@ static tess_status exchange_with_all(const tess_transport *transport, bool to_ea
     return wait_for_round(transport, bytes, what);
 }
 
-/* Down a binary tree, so that no member sends the lane more than twice. */
+/* Down a binary tree, so that no member sends the slot more than twice. */
 static tess_status pass_down(const tess_transport *transport, int32_t root, size_t bytes,
                              const char *what) {
     const int32_t size = transport->control->size;
     const int32_t node = (transport->control->rank + size - root) % size;
-    char *lane = node == 0 ? transport->out[0] : transport->in[root];
+    char *slot = node == 0 ? transport->out[0] : transport->in[root];
     if (node > 0) {
-        TESS_TRY(post(transport, ((node - 1) / 2 + root) % size, lane, bytes, TAG_ROUND, what));
+        TESS_TRY(post(transport, ((node - 1) / 2 + root) % size, slot, bytes, TAG_ROUND, what));
         TESS_TRY(wait_for_round(transport, bytes, what));
     }
     for (int32_t child = 2 * node + 1; child <= 2 * node + 2 && child < size; child++) {
-        TESS_TRY(post(transport, size + (child + root) % size, lane, bytes, TAG_ROUND, what));
+        TESS_TRY(post(transport, size + (child + root) % size, slot, bytes, TAG_ROUND, what));
     }
     return wait_for_round(transport, bytes, what);
 }
@@ -206,12 +206,12 @@ static void destroy(tess_transport *transport) {
 }
 
 static const tess_transport_ops message_ops = {
-    .begin = begin_round, .exchange = exchange, .destroy = destroy, .movable_lanes = true};
+    .begin = begin_round, .exchange = exchange, .destroy = destroy, .movable_slots = true};
 
 tess_status tess_message_transport_create(tess_transport *transport) {
     const int64_t share = STAGING_BYTES / transport->control->size;
-    transport->each_lane_bytes = (size_t)tess_round_up(share, SMALLEST_LANE_BYTES);
-    transport->all_lane_bytes = transport->each_lane_bytes;
+    transport->each_slot_bytes = (size_t)tess_round_up(share, SMALLEST_SLOT_BYTES);
+    transport->all_slot_bytes = transport->each_slot_bytes;
     TESS_TRY(tess_cpu_pages_alloc(staging_bytes(transport), &transport->impl));
     transport->ops = &message_ops;
     return TESS_OK;

@@ -1,5 +1,5 @@
 /* Cuts a batch of collectives into rounds. Operations on one route share rounds, so many small ones
- * cost one exchange, and a large one passes through lanes that stay in the cache. */
+ * cost one exchange, and a large one passes through slots that stay in the cache. */
 #include "dtensor/backend/cpu/simd.h"
 #include "dtensor/backend/cpu/transport.h"
 
@@ -9,12 +9,12 @@
 /* Up to this size every member reduces the whole of an all-reduce, which saves a round. */
 #define SMALL_ALL_REDUCE_BYTES 8192
 
-/* An operation is `parts` runs of elements, one for each lane that it sends. A piece is the same
+/* An operation is `parts` runs of elements, one for each slot that it sends. A piece is the same
  * range of each run. */
 typedef struct piece {
     const tess_collective *op;
     int64_t first, numel;
-    size_t lane_offset;
+    size_t slot_offset;
 } piece;
 
 typedef struct round_state {
@@ -75,7 +75,7 @@ static char *recv_at(const piece *p, extent at) {
 }
 
 /* A piece with a round to itself goes straight from and to the caller's buffers. */
-static void aim_lanes_at_buffers(const round_state *r) {
+static void aim_slots_at_buffers(const round_state *r) {
     tess_transport *transport = r->transport;
     const piece *p = &r->pieces[0];
     if (is_split(r, p->op)) return;
@@ -93,10 +93,10 @@ static void aim_lanes_at_buffers(const round_state *r) {
 static void pack(const round_state *r, const piece *p) {
     if (r->route >= 0 && r->route != r->rank) return;
     const bool to_each = r->route == TESS_ROUTE_TO_EACH;
-    for (int32_t lane = 0; lane < (to_each ? r->size : 1); lane++) {
-        if (to_each && lane == r->rank) continue;
-        const extent from = locate(r, p, lane);
-        move(r, r->transport->out[lane] + p->lane_offset, send_at(p, from), from.bytes);
+    for (int32_t slot = 0; slot < (to_each ? r->size : 1); slot++) {
+        if (to_each && slot == r->rank) continue;
+        const extent from = locate(r, p, slot);
+        move(r, r->transport->out[slot] + p->slot_offset, send_at(p, from), from.bytes);
     }
     if (p->op->kind == TESS_ALL_GATHER) {
         const extent own = locate(r, p, r->rank);
@@ -108,7 +108,7 @@ static void gather(const round_state *r, const piece *p) {
     for (int32_t peer = 0; peer < r->size; peer++) {
         const extent to = locate(r, p, peer);
         if (peer == r->rank) continue;
-        move(r, recv_at(p, to), r->transport->in[peer] + p->lane_offset, to.bytes);
+        move(r, recv_at(p, to), r->transport->in[peer] + p->slot_offset, to.bytes);
     }
 }
 
@@ -118,7 +118,7 @@ static void reduce(const round_state *r, const piece *p) {
     const extent to = is_split(r, op) ? from : locate(r, p, 0);
     const void **sources = r->transport->sources;
     for (int32_t peer = 0; peer < r->size; peer++) {
-        sources[peer] = r->transport->in[peer] + p->lane_offset;
+        sources[peer] = r->transport->in[peer] + p->slot_offset;
     }
     sources[r->rank] = send_at(p, from);
     const int64_t numel = (int64_t)(from.bytes / tess_dtype_bytes(op->dtype));
@@ -131,7 +131,7 @@ static void unpack(const round_state *r, const piece *p) {
     } else if (p->op->kind == TESS_BROADCAST) {
         const extent at = locate(r, p, 0);
         const char *from =
-            r->route == r->rank ? send_at(p, at) : r->transport->in[r->route] + p->lane_offset;
+            r->route == r->rank ? send_at(p, at) : r->transport->in[r->route] + p->slot_offset;
         move(r, recv_at(p, at), from, at.bytes);
     } else {
         reduce(r, p);
@@ -143,7 +143,7 @@ static tess_status share_reduced(const round_state *r) {
     tess_transport *transport = r->transport;
     size_t bytes = 0;
     for (const piece *p = r->pieces; p < r->pieces + r->count; p++) {
-        if (is_split(r, p->op)) bytes = p->lane_offset + locate(r, p, 0).bytes;
+        if (is_split(r, p->op)) bytes = p->slot_offset + locate(r, p, 0).bytes;
     }
     if (bytes == 0) return TESS_OK;
 
@@ -151,7 +151,7 @@ static tess_status share_reduced(const round_state *r) {
     for (const piece *p = r->pieces; p < r->pieces + r->count; p++) {
         if (!is_split(r, p->op)) continue;
         const extent own = locate(r, p, r->rank);
-        move(r, transport->out[0] + p->lane_offset, recv_at(p, own), own.bytes);
+        move(r, transport->out[0] + p->slot_offset, recv_at(p, own), own.bytes);
     }
     TESS_TRY(transport->ops->exchange(transport, TESS_ROUTE_TO_ALL, bytes, r->what));
     for (const piece *p = r->pieces; p < r->pieces + r->count; p++) {
@@ -164,7 +164,7 @@ static tess_status flush(round_state *r) {
     if (r->count == 0) return TESS_OK;
     tess_transport *transport = r->transport;
     transport->ops->begin(transport, r->route);
-    if (r->count == 1 && transport->ops->movable_lanes) aim_lanes_at_buffers(r);
+    if (r->count == 1 && transport->ops->movable_slots) aim_slots_at_buffers(r);
     for (int32_t i = 0; i < r->count; i++) pack(r, &r->pieces[i]);
     TESS_TRY(transport->ops->exchange(transport, r->route, r->bytes, r->what));
     for (int32_t i = 0; i < r->count; i++) unpack(r, &r->pieces[i]);
@@ -176,17 +176,17 @@ static tess_status flush(round_state *r) {
 
 static tess_status add_operation(round_state *r, const tess_collective *op) {
     const tess_transport *transport = r->transport;
-    const size_t lane_bytes =
-        r->route == TESS_ROUTE_TO_EACH ? transport->each_lane_bytes : transport->all_lane_bytes;
+    const size_t slot_bytes =
+        r->route == TESS_ROUTE_TO_EACH ? transport->each_slot_bytes : transport->all_slot_bytes;
     const size_t width = tess_dtype_bytes(op->dtype);
     const int64_t total = run_numel(r, op);
     for (int64_t first = 0; first < total;) {
         const size_t offset = (size_t)tess_round_up((int64_t)r->bytes, PIECE_ALIGNMENT);
-        if (offset == lane_bytes || r->count == MOST_PIECES) {
+        if (offset == slot_bytes || r->count == MOST_PIECES) {
             TESS_TRY(flush(r));
             continue;
         }
-        const int64_t numel = tess_min(total - first, (int64_t)((lane_bytes - offset) / width));
+        const int64_t numel = tess_min(total - first, (int64_t)((slot_bytes - offset) / width));
         r->pieces[r->count++] = (piece){op, first, numel, offset};
         r->bytes = offset + (size_t)numel * width;
         first += numel;

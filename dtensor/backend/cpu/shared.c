@@ -27,7 +27,7 @@
 
 #define SETTING_UP "sharing memory for a group"
 #define OUTBOX_BYTES (256 << 10)
-#define SMALLEST_LANE_BYTES 4096
+#define SMALLEST_SLOT_BYTES 4096
 #define SPIN_SECONDS 200e-6
 #define NAP_NANOSECONDS 20000000 /* how often a sleeper looks for a failure or the time-out */
 
@@ -64,12 +64,12 @@ static char *outbox(const tess_transport *transport, int32_t member) {
 
 static void begin_round(tess_transport *transport, int32_t route) {
     const int32_t rank = transport->control->rank;
-    const size_t lane_bytes = route == TESS_ROUTE_TO_EACH ? transport->each_lane_bytes : 0;
-    /* Nobody sends to itself, so the lanes past a member's own move down by one. */
+    const size_t slot_bytes = route == TESS_ROUTE_TO_EACH ? transport->each_slot_bytes : 0;
+    /* Nobody sends to itself, so the slots past a member's own move down by one. */
     for (int32_t peer = 0; peer < transport->control->size; peer++) {
         transport->out[peer] =
-            outbox(transport, rank) + (size_t)(peer - (peer > rank)) * lane_bytes;
-        transport->in[peer] = outbox(transport, peer) + (size_t)(rank - (rank > peer)) * lane_bytes;
+            outbox(transport, rank) + (size_t)(peer - (peer > rank)) * slot_bytes;
+        transport->in[peer] = outbox(transport, peer) + (size_t)(rank - (rank > peer)) * slot_bytes;
     }
 }
 
@@ -278,19 +278,19 @@ static tess_status new_window(size_t members, size_t outbox_bytes, window **out)
 tess_status tess_shared_transport_create(tess_transport *transport) {
     const tess_control *control = &transport->group->control;
     const size_t members = (size_t)control->size;
-    const size_t lane_bytes =
-        (size_t)tess_round_up(OUTBOX_BYTES / (control->size - 1), SMALLEST_LANE_BYTES);
+    const size_t slot_bytes =
+        (size_t)tess_round_up(OUTBOX_BYTES / (control->size - 1), SMALLEST_SLOT_BYTES);
     window *w = NULL;
     int may_read;
-    tess_status status = new_window(members, (members - 1) * lane_bytes, &w);
+    tess_status status = new_window(members, (members - 1) * slot_bytes, &w);
     TESS_TRY_GOTO(tess_control_agree(control, status, 0, SETTING_UP));
     TESS_TRY_GOTO(map_window(control, w));
     if (!w->notices) goto cleanup;
     TESS_TRY_GOTO(try_reading(control, w, &may_read));
     transport->ops = &shared_ops;
     transport->impl = w;
-    transport->all_lane_bytes = OUTBOX_BYTES;
-    transport->each_lane_bytes = lane_bytes;
+    transport->all_slot_bytes = OUTBOX_BYTES;
+    transport->each_slot_bytes = slot_bytes;
     transport->read = may_read ? read_peer : NULL;
     return TESS_OK;
 cleanup:

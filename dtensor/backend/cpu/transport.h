@@ -9,8 +9,8 @@
 
 /* Who sends what to whom in a round. A value from 0 up means: that member alone, to all. */
 enum {
-    TESS_ROUTE_TO_ALL = -1,  /* every member sends one lane, the same to all */
-    TESS_ROUTE_TO_EACH = -2, /* every member sends each other member a lane of its own */
+    TESS_ROUTE_TO_ALL = -1,  /* every member sends one slot, the same to all */
+    TESS_ROUTE_TO_EACH = -2, /* every member sends each other member a slot of its own */
     TESS_ROUTE_OFFERS = -3   /* as TO_ALL, with the addresses for direct reads */
 };
 
@@ -25,11 +25,11 @@ typedef struct tess_message_cursor {
 typedef struct tess_transport_ops {
     /* Starts a round by setting `out` and `in`. */
     void (*begin)(tess_transport *transport, int32_t route);
-    /* Delivers the first `bytes` of each lane. `what` names the collective in errors. */
+    /* Delivers the first `bytes` of each slot. `what` names the collective in errors. */
     tess_status (*exchange)(tess_transport *transport, int32_t route, size_t bytes,
                             const char *what);
     void (*destroy)(tess_transport *transport);
-    bool movable_lanes; /* `out` and `in` may be pointed elsewhere before the exchange */
+    bool movable_slots; /* `out` and `in` may be pointed elsewhere before the exchange */
 } tess_transport_ops;
 
 struct tess_transport {
@@ -37,12 +37,12 @@ struct tess_transport {
     void *impl;
     const tess_group *group;
     const tess_control *control; /* the group's members, on a communicator for stream work only */
-    size_t all_lane_bytes;       /* a lane's room, except on TESS_ROUTE_TO_EACH */
-    size_t each_lane_bytes;      /* and on that route; at most all_lane_bytes */
+    size_t all_slot_bytes;       /* a slot's room, except on TESS_ROUTE_TO_EACH */
+    size_t each_slot_bytes;      /* and on that route; at most all_slot_bytes */
     bool background;             /* computation goes on beside the current batch */
     /* Each of these has an item for every member. */
-    char **out; /* the lane to that member; on other routes than TO_EACH only [0], to all */
-    char **in;  /* the lane from that member */
+    char **out; /* the slot to that member; on other routes than TO_EACH only [0], to all */
+    char **in;  /* the slot from that member */
     const void **sources; /* scratch for reductions */
     /* These have two: [0, size) to receive from each member, and [size, 2 * size) to send to it. */
     MPI_Request *requests;

@@ -11,13 +11,13 @@ typedef struct segment {
     int64_t room; /* the bytes that its round has left after it */
 } segment;
 
-typedef struct streamer {
+typedef struct gatherer {
     tess_save *save;
     segment start;      /* the last of the previous round, with the room of a new one */
     int64_t next_share; /* none before it has anything left to send */
     char *received;     /* these two on rank 0 only */
     size_t *offsets;
-} streamer;
+} gatherer;
 
 /* Moves on to the round's next segment; false, with the segment unchanged, if it has no more. */
 static bool advance(const tess_manifest *manifest, segment *s) {
@@ -43,16 +43,16 @@ static void cut(const tess_manifest *manifest, const segment *s, tess_slab *slab
 }
 
 /* Both sides walk the segment's boxes, and within each the stored boxes, in the same order. */
-static tess_status pack_segment(streamer *st, const segment *s, char *out, int64_t *bytes) {
-    tess_save *save = st->save;
-    while (st->next_share < save->share_count &&
-           save->shares[st->next_share].place.tensor < s->tensor) {
-        st->next_share++;
+static tess_status pack_segment(gatherer *g, const segment *s, char *out, int64_t *bytes) {
+    tess_save *save = g->save;
+    while (g->next_share < save->share_count &&
+           save->shares[g->next_share].place.tensor < s->tensor) {
+        g->next_share++;
     }
     tess_slab slab;
     cut(&save->manifest, s, &slab);
     for (int32_t k = 0; k < slab.count; k++) {
-        for (int64_t i = st->next_share;
+        for (int64_t i = g->next_share;
              i < save->share_count && save->shares[i].place.tensor == s->tensor; i++) {
             const tess_held_piece *source = &save->shares[i].source;
             tess_held_piece part = *source;
@@ -67,8 +67,8 @@ static tess_status pack_segment(streamer *st, const segment *s, char *out, int64
     return TESS_OK;
 }
 
-static tess_status append_segment(streamer *st, const segment *s, char *whole) {
-    const tess_manifest *manifest = &st->save->manifest;
+static tess_status append_segment(gatherer *g, const segment *s, char *whole) {
+    const tess_manifest *manifest = &g->save->manifest;
     const tess_tiling_row *tiling = tess_manifest_tiling(manifest, s->tensor);
     const tess_dtype dtype = (tess_dtype)tiling->dtype;
     tess_slab slab;
@@ -82,51 +82,51 @@ static tess_status append_segment(streamer *st, const segment *s, char *whole) {
             tess_manifest_tile(manifest, tiling, i, &tile);
             (void)tess_box_intersect(&tile.box, box, &part, NULL);
             part = tess_dense_box(&part);
-            size_t *offset = &st->offsets[tile.rank];
-            TESS_TRY(tess_host_copy_box(whole, dtype, box, st->received + *offset, dtype, &part));
+            size_t *offset = &g->offsets[tile.rank];
+            TESS_TRY(tess_host_copy_box(whole, dtype, box, g->received + *offset, dtype, &part));
             *offset += (size_t)tess_box_numel(&part) * tess_dtype_bytes(dtype);
         }
     }
     for (int64_t rank = 0; rank < manifest->rank_count; rank++) {
-        st->offsets[rank] = (size_t)tess_round_up((int64_t)st->offsets[rank], WORD_BYTES);
+        g->offsets[rank] = (size_t)tess_round_up((int64_t)g->offsets[rank], WORD_BYTES);
     }
-    return tess_native_writer.append(st->save->writer, s->tensor, s->begin, whole,
+    return tess_native_writer.append(g->save->writer, s->tensor, s->begin, whole,
                                      s->end - s->begin);
 }
 
-static tess_status pack_round(streamer *st, char **out, int64_t *bytes) {
-    TESS_TRY(tess_transfer_slab(&st->save->transfer, out));
-    for (segment s = st->start; advance(&st->save->manifest, &s);) {
-        TESS_TRY(pack_segment(st, &s, *out, bytes));
+static tess_status pack_round(gatherer *g, char **out, int64_t *bytes) {
+    TESS_TRY(tess_transfer_slab(&g->save->transfer, out));
+    for (segment s = g->start; advance(&g->save->manifest, &s);) {
+        TESS_TRY(pack_segment(g, &s, *out, bytes));
     }
-    return tess_transfer_wait(&st->save->transfer);
+    return tess_transfer_wait(&g->save->transfer);
 }
 
 static tess_status append_round(void *user) {
-    streamer *st = user;
+    gatherer *g = user;
     char *whole;
-    TESS_TRY(tess_transfer_slab(&st->save->transfer, &whole));
-    for (segment s = st->start; advance(&st->save->manifest, &s);) {
-        TESS_TRY(append_segment(st, &s, whole));
+    TESS_TRY(tess_transfer_slab(&g->save->transfer, &whole));
+    for (segment s = g->start; advance(&g->save->manifest, &s);) {
+        TESS_TRY(append_segment(g, &s, whole));
     }
     return TESS_OK;
 }
 
-tess_status tess_save_stream(tess_save *save, const tess_control *control) {
-    streamer st = {save, .start.room = TESS_SLAB_BYTES};
-    for (segment probe = st.start; advance(&save->manifest, &probe); probe = st.start) {
+tess_status tess_save_gather(tess_save *save, const tess_control *control) {
+    gatherer g = {save, .start.room = TESS_SLAB_BYTES};
+    for (segment probe = g.start; advance(&save->manifest, &probe); probe = g.start) {
         char *packed = NULL;
         int64_t bytes = 0;
-        TESS_TRY(tess_control_agree(control, pack_round(&st, &packed, &bytes), 0, TESS_SAVING));
-        TESS_TRY(tess_control_gather(control, packed, (size_t)bytes, 0, (void **)&st.received,
-                                     &st.offsets, TESS_SAVING));
+        TESS_TRY(tess_control_agree(control, pack_round(&g, &packed, &bytes), 0, TESS_SAVING));
+        TESS_TRY(tess_control_gather(control, packed, (size_t)bytes, 0, (void **)&g.received,
+                                     &g.offsets, TESS_SAVING));
         const tess_status status =
-            tess_together_work(control, save->rank ? NULL : append_round, &st, TESS_SAVING);
-        free(st.received);
-        free(st.offsets);
+            tess_together_work(control, save->rank ? NULL : append_round, &g, TESS_SAVING);
+        free(g.received);
+        free(g.offsets);
         TESS_TRY(status);
-        while (advance(&save->manifest, &st.start)) continue;
-        st.start.room = TESS_SLAB_BYTES;
+        while (advance(&save->manifest, &g.start)) continue;
+        g.start.room = TESS_SLAB_BYTES;
     }
     return TESS_OK;
 }

@@ -6,8 +6,8 @@
  * one for all frozen ones. Trainable segments come first, so they lie at the same offsets among the
  * weights and among the gradients. There they are followed by one use flag for each trainable
  * parameter, which is reduced like a gradient. */
-#ifndef TESS_SHARD_FSDP_BLUEPRINT_H
-#define TESS_SHARD_FSDP_BLUEPRINT_H
+#ifndef TESS_SHARD_FSDP_PLAN_H
+#define TESS_SHARD_FSDP_PLAN_H
 
 #include "dtensor/core/strided.h"
 #include "dtensor/core/util.h"
@@ -50,7 +50,7 @@ typedef struct tess_extent {
     int64_t shard, whole, scratch;
 } tess_extent;
 
-typedef struct tess_blueprint {
+typedef struct tess_unit_plan {
     tess_policy policy;
     int32_t shards, replicas; /* the sizes of its two groups */
     int32_t level, member;    /* its depth of nesting, and its position in its hook group */
@@ -64,22 +64,22 @@ typedef struct tess_blueprint {
     int32_t segment_count, trainable_segments;
     tess_segment flags;
     tess_extent weights, grads;
-} tess_blueprint;
+} tess_unit_plan;
 
 /* Imports and checks a root's options. */
 tess_status tess_fsdp_opts_import(const tess_fsdp_opts *theirs, tess_fsdp_opts *ours);
 
 /* Sets the policy and the group sizes. `replicate_ranks` is 0 without a replicate axis. */
-tess_status tess_blueprint_configure(tess_blueprint *plan, const tess_fsdp_opts *root,
+tess_status tess_unit_plan_configure(tess_unit_plan *plan, const tess_fsdp_opts *root,
                                      const tess_unit_opts *unit, int32_t shard_ranks,
                                      int32_t replicate_ranks);
-tess_status tess_blueprint_check_reshard(const tess_blueprint *plan, int32_t reshard);
+tess_status tess_unit_plan_check_reshard(const tess_unit_plan *plan, int32_t reshard);
 
 /* Makes room for `capacity` parameters, adds one, and after the last lays out the segments. */
-tess_status tess_blueprint_reserve(tess_blueprint *plan, int32_t capacity);
-tess_status tess_blueprint_add(tess_blueprint *plan, const tess_param_outline *outline);
-void tess_blueprint_lay_out(tess_blueprint *plan);
-void tess_blueprint_clear(tess_blueprint *plan);
+tess_status tess_unit_plan_reserve(tess_unit_plan *plan, int32_t capacity);
+tess_status tess_unit_plan_add(tess_unit_plan *plan, const tess_param_outline *outline);
+void tess_unit_plan_lay_out(tess_unit_plan *plan);
+void tess_unit_plan_clear(tess_unit_plan *plan);
 
 /* One rank's piece of a parameter. */
 typedef struct tess_share {
@@ -87,13 +87,13 @@ typedef struct tess_share {
     int64_t numel;
     int64_t shard_offset;
 } tess_share;
-tess_share tess_blueprint_share(const tess_blueprint *plan, const tess_cut *cut, int32_t rank);
+tess_share tess_unit_plan_share(const tess_unit_plan *plan, const tess_cut *cut, int32_t rank);
 
 /* The copy of a piece that is not empty out of the whole parameter, and the way back. */
-tess_strided tess_blueprint_walk(const tess_blueprint *plan, const tess_cut *cut, int32_t rank);
+tess_strided tess_unit_plan_walk(const tess_unit_plan *plan, const tess_cut *cut, int32_t rank);
 tess_strided tess_walk_reversed(const tess_strided *walk);
 
-static inline bool tess_cut_is_packed(const tess_blueprint *plan, const tess_cut *cut) {
+static inline bool tess_cut_is_packed(const tess_unit_plan *plan, const tess_cut *cut) {
     return cut->segment >= 0 && plan->segments[cut->segment].packed;
 }
 
@@ -102,33 +102,33 @@ static inline int64_t tess_segment_wire(const tess_segment *segment, const tess_
     return segment->packed ? extent->whole + segment->scratch_offset : segment->whole_offset;
 }
 
-static inline bool tess_blueprint_hybrid(const tess_blueprint *plan) {
+static inline bool tess_unit_plan_hybrid(const tess_unit_plan *plan) {
     return plan->policy.strategy == TESS_HYBRID_SHARD || plan->policy.strategy == TESS_HYBRID_ZERO2;
 }
 
-static inline bool tess_blueprint_offloaded(const tess_blueprint *plan) {
+static inline bool tess_unit_plan_offloaded(const tess_unit_plan *plan) {
     return plan->policy.memory != TESS_MEMORY_DEVICE;
 }
 
 /* Gathering needs no transfer, at most a cast. */
-static inline bool tess_blueprint_local(const tess_blueprint *plan) {
-    return plan->shards == 1 && !tess_blueprint_offloaded(plan);
+static inline bool tess_unit_plan_local(const tess_unit_plan *plan) {
+    return plan->shards == 1 && !tess_unit_plan_offloaded(plan);
 }
 
 /* The program computes on the master weights themselves. */
-static inline bool tess_blueprint_aliased(const tess_blueprint *plan) {
+static inline bool tess_unit_plan_aliased(const tess_unit_plan *plan) {
     return plan->segment_count == 0 ||
-           (tess_blueprint_local(plan) && plan->policy.param_dtype == TESS_F32);
+           (tess_unit_plan_local(plan) && plan->policy.param_dtype == TESS_F32);
 }
 
 /* The program writes gradients into the gradient shard itself. */
-static inline bool tess_blueprint_direct(const tess_blueprint *plan) {
-    return tess_blueprint_local(plan) && plan->policy.reduce_dtype == TESS_F32 && !plan->hooked;
+static inline bool tess_unit_plan_direct(const tess_unit_plan *plan) {
+    return tess_unit_plan_local(plan) && plan->policy.reduce_dtype == TESS_F32 && !plan->hooked;
 }
 
 /* The scattered sum passes through a device buffer of the reduce dtype on its way to the shard. */
-static inline bool tess_blueprint_staged(const tess_blueprint *plan) {
-    return tess_blueprint_offloaded(plan) || plan->hooked ||
+static inline bool tess_unit_plan_staged(const tess_unit_plan *plan) {
+    return tess_unit_plan_offloaded(plan) || plan->hooked ||
            (plan->replicas > 1 && plan->policy.reduce_dtype != TESS_F32);
 }
 
@@ -137,12 +137,12 @@ typedef struct tess_nesting {
     int32_t top_groups, nested_units;
 } tess_nesting;
 
-static inline void tess_nesting_count(tess_nesting *nesting, const tess_blueprint *plan) {
+static inline void tess_nesting_count(tess_nesting *nesting, const tess_unit_plan *plan) {
     nesting->top_groups += plan->level == 0 && plan->member == 0;
     nesting->nested_units += plan->level > 0;
 }
 
-static inline void tess_nesting_apply(const tess_nesting *nesting, tess_blueprint *plan) {
+static inline void tess_nesting_apply(const tess_nesting *nesting, tess_unit_plan *plan) {
     plan->encloses_all = plan->level == 0 && nesting->top_groups == 1 && nesting->nested_units > 0;
 }
 
@@ -153,7 +153,7 @@ static inline int64_t tess_state_bytes(int64_t numel, tess_dtype dtype) {
 
 /* Over how many ranks the parameters are sharded between forward and backward: 1 if they are kept,
  * and 0 if only the master shards are. */
-int32_t tess_blueprint_post_forward_ranks(const tess_blueprint *plan);
+int32_t tess_unit_plan_post_forward_ranks(const tess_unit_plan *plan);
 
 /* What a unit needs of an arena. A size is -1 if it never needs that buffer. */
 typedef struct tess_demand {
@@ -162,7 +162,7 @@ typedef struct tess_demand {
     int64_t upload_bytes, bounce_bytes;  /* for conversions on the way from and to the host */
     bool keeps_gathered, keeps_gradient; /* it holds the buffer too long to borrow it */
 } tess_demand;
-tess_demand tess_blueprint_demand(const tess_blueprint *plan);
+tess_demand tess_unit_plan_demand(const tess_unit_plan *plan);
 
 /* Units of one level and member index borrow from one pool of each kind. */
 typedef struct tess_pool_size {
@@ -183,7 +183,7 @@ typedef struct tess_arena_size {
 } tess_arena_size;
 
 /* Makes room for a unit, and gives the number of its pools. */
-tess_status tess_arena_size_add(tess_arena_size *size, const tess_blueprint *plan,
+tess_status tess_arena_size_add(tess_arena_size *size, const tess_unit_plan *plan,
                                 const tess_fsdp_opts *root, int32_t *pools);
 
 #endif

@@ -1,4 +1,4 @@
-#include "shard/fsdp/blueprint.h"
+#include "shard/fsdp/plan.h"
 
 #include <stdlib.h>
 
@@ -70,7 +70,7 @@ tess_status tess_fsdp_opts_import(const tess_fsdp_opts *theirs, tess_fsdp_opts *
     return TESS_OK;
 }
 
-tess_status tess_blueprint_check_reshard(const tess_blueprint *plan, int32_t reshard) {
+tess_status tess_unit_plan_check_reshard(const tess_unit_plan *plan, int32_t reshard) {
     if (reshard < TESS_RESHARD_YES)
         return TESS_FAIL(TESS_ERR_ARGUMENT, "reshard_after_forward is %d", reshard);
     if (reshard > 1 && plan->shards > 1 && plan->shards % reshard != 0)
@@ -80,36 +80,36 @@ tess_status tess_blueprint_check_reshard(const tess_blueprint *plan, int32_t res
     return TESS_OK;
 }
 
-tess_status tess_blueprint_configure(tess_blueprint *plan, const tess_fsdp_opts *root,
+tess_status tess_unit_plan_configure(tess_unit_plan *plan, const tess_fsdp_opts *root,
                                      const tess_unit_opts *unit, int32_t shard_ranks,
                                      int32_t replicate_ranks) {
     tess_policy *policy = &plan->policy;
     TESS_TRY(tess_reserved_check(unit->reserved, "tess_unit_opts"));
     TESS_TRY(resolve_policy(root, unit, policy));
     if (!policy->strategy) policy->strategy = replicate_ranks ? TESS_HYBRID_SHARD : TESS_FULL_SHARD;
-    if (tess_blueprint_hybrid(plan) && !replicate_ranks)
+    if (tess_unit_plan_hybrid(plan) && !replicate_ranks)
         return TESS_FAIL(TESS_ERR_ARGUMENT, "a hybrid strategy needs a replicate_axis");
 
     const int32_t ranks = shard_ranks * either(replicate_ranks, 1);
-    plan->shards = tess_blueprint_hybrid(plan)         ? shard_ranks
+    plan->shards = tess_unit_plan_hybrid(plan)         ? shard_ranks
                    : policy->strategy == TESS_NO_SHARD ? 1
                                                        : ranks;
     plan->replicas = ranks / plan->shards;
-    return tess_blueprint_check_reshard(plan, policy->reshard_after_forward);
+    return tess_unit_plan_check_reshard(plan, policy->reshard_after_forward);
 }
 
-tess_status tess_blueprint_reserve(tess_blueprint *plan, int32_t capacity) {
+tess_status tess_unit_plan_reserve(tess_unit_plan *plan, int32_t capacity) {
     TESS_TRY(TESS_NEW(plan->cuts, capacity));
     return TESS_NEW(plan->segments, capacity);
 }
 
-void tess_blueprint_clear(tess_blueprint *plan) {
+void tess_unit_plan_clear(tess_unit_plan *plan) {
     free(plan->cuts);
     free(plan->segments);
-    *plan = (tess_blueprint){0};
+    *plan = (tess_unit_plan){0};
 }
 
-tess_status tess_blueprint_add(tess_blueprint *plan, const tess_param_outline *outline) {
+tess_status tess_unit_plan_add(tess_unit_plan *plan, const tess_param_outline *outline) {
     const tess_shape *shape = &outline->shape;
     tess_cut cut = {.outline = *outline, .before = 1, .rows = 1, .after = 1, .segment = -1};
     TESS_TRY(check_choice("kind", outline->kind, TESS_PARAM_IGNORED));
@@ -145,7 +145,7 @@ static tess_segment place_segment(tess_extent *extent, int32_t shards, int64_t l
     return segment;
 }
 
-static void lay_out_flat(tess_blueprint *plan, tess_param_kind kind) {
+static void lay_out_flat(tess_unit_plan *plan, tess_param_kind kind) {
     int64_t numel = 0;
     bool any = false;
     for (tess_cut *cut = plan->cuts; cut < plan->cuts + plan->cut_count; cut++) {
@@ -161,7 +161,7 @@ static void lay_out_flat(tess_blueprint *plan, tess_param_kind kind) {
             place_segment(&plan->weights, plan->shards, tess_ceil_div(numel, plan->shards), false);
 }
 
-static void lay_out_each(tess_blueprint *plan, tess_param_kind kind) {
+static void lay_out_each(tess_unit_plan *plan, tess_param_kind kind) {
     for (tess_cut *cut = plan->cuts; cut < plan->cuts + plan->cut_count; cut++) {
         if (cut->outline.kind != kind) continue;
         const int64_t length = cut->before * tess_ceil_div(cut->rows, plan->shards) * cut->after;
@@ -172,8 +172,8 @@ static void lay_out_each(tess_blueprint *plan, tess_param_kind kind) {
     }
 }
 
-void tess_blueprint_lay_out(tess_blueprint *plan) {
-    void (*const lay_out)(tess_blueprint *, tess_param_kind) =
+void tess_unit_plan_lay_out(tess_unit_plan *plan) {
+    void (*const lay_out)(tess_unit_plan *, tess_param_kind) =
         plan->policy.storage == TESS_STORAGE_FLAT ? lay_out_flat : lay_out_each;
     plan->weights = (tess_extent){0};
     lay_out(plan, TESS_PARAM_TRAINABLE);
@@ -185,7 +185,7 @@ void tess_blueprint_lay_out(tess_blueprint *plan) {
     plan->weights.whole = tess_round_up(plan->weights.whole, plan->shards);
 }
 
-tess_share tess_blueprint_share(const tess_blueprint *plan, const tess_cut *cut, int32_t rank) {
+tess_share tess_unit_plan_share(const tess_unit_plan *plan, const tess_cut *cut, int32_t rank) {
     if (cut->segment < 0) return (tess_share){{0, cut->numel}, cut->numel, 0};
 
     const tess_segment *segment = &plan->segments[cut->segment];
@@ -201,8 +201,8 @@ tess_share tess_blueprint_share(const tess_blueprint *plan, const tess_cut *cut,
     return (tess_share){{begin, end}, end - begin, segment->shard_offset + begin - start};
 }
 
-tess_strided tess_blueprint_walk(const tess_blueprint *plan, const tess_cut *cut, int32_t rank) {
-    const tess_share share = tess_blueprint_share(plan, cut, rank);
+tess_strided tess_unit_plan_walk(const tess_unit_plan *plan, const tess_cut *cut, int32_t rank) {
+    const tess_share share = tess_unit_plan_share(plan, cut, rank);
     if (!tess_cut_is_packed(plan, cut))
         return (tess_strided){.ndim = 1,
                               .src_offset = share.span.begin,
@@ -228,7 +228,7 @@ tess_strided tess_walk_reversed(const tess_strided *walk) {
     return back;
 }
 
-int32_t tess_blueprint_post_forward_ranks(const tess_blueprint *plan) {
+int32_t tess_unit_plan_post_forward_ranks(const tess_unit_plan *plan) {
     const int32_t reshard = plan->policy.reshard_after_forward;
     if (reshard == TESS_RESHARD_NO) return 1;
     if (reshard != 0) return reshard > 1 && reshard < plan->shards ? reshard : 0;
@@ -237,23 +237,23 @@ int32_t tess_blueprint_post_forward_ranks(const tess_blueprint *plan) {
     return frees && !plan->encloses_all && !plan->tied ? 0 : 1;
 }
 
-tess_demand tess_blueprint_demand(const tess_blueprint *plan) {
+tess_demand tess_unit_plan_demand(const tess_unit_plan *plan) {
     const int64_t param_bytes = (int64_t)tess_dtype_bytes(plan->policy.param_dtype);
     const int64_t reduce_bytes = (int64_t)tess_dtype_bytes(plan->policy.reduce_dtype);
-    const int32_t ranks = tess_blueprint_post_forward_ranks(plan);
+    const int32_t ranks = tess_unit_plan_post_forward_ranks(plan);
     tess_demand demand = {-1, -1, -1, -1, -1, ranks == 1 || plan->tied, plan->tied};
 
-    if (!tess_blueprint_aliased(plan)) {
+    if (!tess_unit_plan_aliased(plan)) {
         demand.gather_bytes = (plan->weights.whole + plan->weights.scratch) * param_bytes;
         if (ranks > 1) demand.post_forward_bytes = plan->weights.whole / ranks * param_bytes;
-        if (tess_blueprint_offloaded(plan) && plan->policy.param_dtype != TESS_F32)
+        if (tess_unit_plan_offloaded(plan) && plan->policy.param_dtype != TESS_F32)
             demand.upload_bytes = plan->weights.shard * (int64_t)sizeof(float);
     }
-    if (plan->trainable_count > 0 && !tess_blueprint_direct(plan)) {
+    if (plan->trainable_count > 0 && !tess_unit_plan_direct(plan)) {
         const int64_t stage =
-            tess_blueprint_staged(plan) && plan->shards > 1 ? plan->grads.shard : 0;
+            tess_unit_plan_staged(plan) && plan->shards > 1 ? plan->grads.shard : 0;
         demand.gradient_bytes = (plan->grads.whole + plan->grads.scratch + stage) * reduce_bytes;
-        if (tess_blueprint_offloaded(plan)) demand.bounce_bytes = plan->grads.shard * reduce_bytes;
+        if (tess_unit_plan_offloaded(plan)) demand.bounce_bytes = plan->grads.shard * reduce_bytes;
     }
     return demand;
 }
@@ -265,7 +265,7 @@ static void add_borrower(tess_pool_size *pool, int64_t bytes, int64_t most_slots
     if (pool->slots < most_slots) pool->slots++;
 }
 
-tess_status tess_arena_size_add(tess_arena_size *size, const tess_blueprint *plan,
+tess_status tess_arena_size_add(tess_arena_size *size, const tess_unit_plan *plan,
                                 const tess_fsdp_opts *root, int32_t *pools) {
     int32_t i = 0;
     while (i < size->pools_count &&
@@ -278,8 +278,8 @@ tess_status tess_arena_size_add(tess_arena_size *size, const tess_blueprint *pla
     *pools = i;
 
     /* A local unit is cast on the compute stream, and never ahead of its turn. */
-    const tess_demand demand = tess_blueprint_demand(plan);
-    const bool local = tess_blueprint_local(plan);
+    const tess_demand demand = tess_unit_plan_demand(plan);
+    const bool local = tess_unit_plan_local(plan);
     if (demand.gather_bytes >= 0 && !demand.keeps_gathered)
         add_borrower(&size->pools[i].gather, demand.gather_bytes,
                      local ? 1 : 1 + (int64_t)root->prefetch_depth);
