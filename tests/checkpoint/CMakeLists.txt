@@ -13,8 +13,8 @@ tess_add_test(checkpoint.8 RANKS 8 ENV TESSERA_TEST_FILTER=a_load_reads_only_its
 
 tess_add_suite(checkpoint_huge SOURCES huge.c states.c files.c RANKS 1 LABELS slow)
 
-tess_add_suite(checkpoint_format SOURCES format.c publishing.c tampering.c sample.c disk.c files.c
-               OFFLINE LIBRARIES tess_test_disk)
+tess_add_suite(checkpoint_format SOURCES format.c hdf5_view.c publishing.c tampering.c sample.c
+               disk.c files.c OFFLINE LIBRARIES tess_test_disk)
 
 tess_add_suite(checkpoint_faults SOURCES faults.c states.c disk.c files.c RANKS 1 2
                LIBRARIES tess_test_disk tess_allocation_faults)

@@ -1,5 +1,5 @@
 /* The format in one process: fixtures, partial reads, damaged and crafted files, and publishing.
- * With a folder as its argument it writes the sample there instead, for read_sample.py. */
+ * With a folder as its argument it writes the sample there instead, for read_format.py. */
 #include "tests/checkpoint/format.h"
 #include "checkpoint/format/format.h"
 #include "checkpoint/native/checksum.h"
@@ -222,7 +222,7 @@ static void virtual_datasets_can_be_added_later(void **state) {
         assert_ok(tess_file_add_virtual_datasets(target.text, &added));
         assert_true(added == !again && file_bytes(index.text) == with);
     }
-    assert_ok(sample_check(target.text, 0));
+    assert_hdf5_reads_sample(index.text);
     assert_int_equal(count_files(target.text, "*"), 5);
     assert_error(tess_file_add_virtual_datasets(FIXTURES "v1-full.h5", NULL), TESS_ERR_ARGUMENT,
                  "not the index");
@@ -308,6 +308,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(version_1_fixtures_open),
         cmocka_unit_test(checksums_are_xxh3_at_every_width),
+        FOLDER_TEST(hdf5_reads_every_tensor),
         FOLDER_TEST(any_box_reads_back),
         FOLDER_TEST(more_shards_than_open_files),
         FOLDER_TEST(each_shard_is_opened_once),

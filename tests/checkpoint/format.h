@@ -11,6 +11,10 @@
 extern char test_folder[256];
 extern path_text target;
 
+/* hdf5_view.c. `path` is a full file or an index. */
+void assert_hdf5_reads_sample(const char *path);
+void hdf5_reads_every_tensor(void **state);
+
 /* tampering.c */
 void no_damage_gives_wrong_values(void **state);
 void crafted_files_get_a_message(void **state);

@@ -1,5 +1,5 @@
 /* One small checkpoint with everything that the format has. The fixtures are this, as version 1
- * first wrote it; read_sample.py knows its contents too. */
+ * first wrote it; read_format.py knows its contents too. */
 #ifndef TESS_TESTS_CHECKPOINT_SAMPLE_H
 #define TESS_TESTS_CHECKPOINT_SAMPLE_H
 

@@ -18,6 +18,20 @@ static void expect_series(const run *r, const json_t *recording, const char *key
     }
 }
 
+/* PyTorch's own f32 and bf16 losses lie closer together than two bf16 runs need to, so no tolerance
+ * tells them apart. A bf16 run must also fail the test that the f32 run passes. */
+static void expect_bf16_rounding(const run *r, const char *name) {
+    const char *twin = text_of("%.*s", (int)(strlen(name) - strlen("-bf16")), name);
+    const json_t *losses =
+        json_object_get(json_object_get(read_json("recordings.json"), twin), "loss");
+    assert_int_equal(json_array_size(r->lines), json_array_size(losses));
+    for (size_t i = 0; i < json_array_size(losses); i++) {
+        const double in_f32 = json_number_value(json_array_get(losses, i));
+        if (fabs(figure(r, (int)i + 1, "loss") - in_f32) > 1e-4) return;
+    }
+    fail_msg("%s gives the losses of f32", r->flags);
+}
+
 /* Replays the recording called `name` with more flags, which must not change the results. */
 static run replay(const char *name, const char *flags) {
     const json_t *recording = json_object_get(read_json("recordings.json"), name);
@@ -31,7 +45,8 @@ static run replay(const char *name, const char *flags) {
     const run r = train("--model %s.model --data %s.model/tokens.bin %s %s", name, name,
                         json_string_value(json_object_get(recording, "flags")), flags);
     const bool bf16 = strstr(r.flags, "--dtype bf16");
-    expect_series(&r, recording, "loss", bf16 ? 2e-2 : 1e-4, 0);
+    expect_series(&r, recording, "loss", bf16 ? 1e-2 : 1e-4, 0);
+    if (bf16) expect_bf16_rounding(&r, name);
     expect_series(&r, recording, "grad_norm", 0, bf16 ? 2e-2 : 1e-3);
     if (json_object_get(recording, "val_loss")) expect_series(&r, recording, "val_loss", 1e-4, 0);
     const int steps = (int)json_array_size(r.lines);

@@ -2,14 +2,16 @@ tess_add_suite(runtime SOURCES main.c context.c group.c mesh.c RANKS 1 4 6 STAND
                LIBRARIES tess_allocation_faults)
 
 # The harness fails a run that would pass by testing nothing.
-function(add_empty_run name output)
+function(add_empty_run name program output)
   tess_add_test(harness.${name} ENV ${ARGN}
                 COMMAND sh -c [[out=$("$1" 2>&1); test $? = 1 && echo "$out" | grep "$2"]] sh
-                        $<TARGET_FILE:test_runtime> ${output})
+                        $<TARGET_FILE:${program}> ${output})
 endfunction()
 tess_sizes_setting(two_only 2)
-add_empty_run(unmatched_filter "matches no test" TESSERA_TEST_FILTER=no_such_test)
-add_empty_run(always_skipped "has the ranks for it" ${two_only} TESSERA_TEST_FILTER=one_ranks_*)
+add_empty_run(unmatched_filter test_runtime "matches no test" TESSERA_TEST_FILTER=no_such_test)
+add_empty_run(unmatched_offline test_formats "matches no test" TESSERA_TEST_FILTER=no_such_test)
+add_empty_run(always_skipped test_runtime "has the ranks for it" ${two_only}
+              TESSERA_TEST_FILTER=one_ranks_*)
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 add_executable(launch launch.c)

@@ -2,14 +2,15 @@
 #ifndef TESS_TESTS_SUPPORT_OFFLINE_H
 #define TESS_TESTS_SUPPORT_OFFLINE_H
 
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "tests/support/filter.h"
+
 #include <string.h>
 #include <tessera/base.h>
 
-#include <cmocka.h>
+/* So that every suite obeys the filter. Groups have no set-up of their own. */
+#undef cmocka_run_group_tests
+#define cmocka_run_group_tests(tests, no_setup, no_teardown)                                       \
+    test_run_picked(#tests, tests, sizeof(tests) / sizeof *(tests), &(size_t){0})
 
 #define assert_ok(call)                                                                            \
     do {                                                                                           \
