@@ -4,8 +4,8 @@ include(CMakePackageConfigHelpers)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/Tessera)
 
 install(DIRECTORY include/tessera TYPE INCLUDE)
-install(DIRECTORY docs/ TYPE DOC)
-install(FILES README.md TYPE DOC)
+configure_file(cmake/InstallManual.cmake.in InstallManual.cmake @ONLY)
+install(SCRIPT ${PROJECT_BINARY_DIR}/InstallManual.cmake)
 install(TARGETS tessera EXPORT TesseraShared INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(TARGETS tessera_static tessera_offline EXPORT TesseraStatic
         INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})

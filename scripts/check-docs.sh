@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Holds Markdown pages to the code.    check-docs.sh PAGE...
+# Holds Markdown pages to the code.    check-docs.sh [--links] PAGE...
 #
 # A C code block follows a line `<!-- from: path -->`, and its lines stand in that file, in order
 # and next to each other but for blank lines and indentation. A line of `...` skips any number.
-# Relative links must lead to a file, and every tess_ name must be in a public header.
+# Relative links must lead to a file and a heading, and every tess_ name must be in a public header.
+# With --links only the links are checked.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -35,11 +36,20 @@ check_excerpts() {
     END { exit failed }' "$1"
 }
 
+anchors() {
+    sed -n 's/^##* //p' "$1" | tr 'A-Z ' 'a-z-' | tr -cd 'a-z0-9_\n-'
+}
+
 check_links() {
-    local target status=0
-    while read -r target; do
-        [ -e "$(dirname "$1")/$target" ] || { echo "$1: no such file: $target" && status=1; }
-    done < <(grep -oP '\]\(\K(?!https?:|#)[^)#]+' "$1")
+    local target anchor file status=0
+    while IFS='#' read -r target anchor; do
+        file=$(dirname "$1")/${target:-$(basename "$1")}
+        if [ ! -e "$file" ]; then
+            echo "$1: no such file: $target" && status=1
+        elif [ -n "$anchor" ] && ! grep -qxF -- "$anchor" <(anchors "$file"); then
+            echo "$1: no such heading: $target#$anchor" && status=1
+        fi
+    done < <(grep -oP '\]\(\K(?!https?:)[^)]+' "$1")
     return $status
 }
 
@@ -51,10 +61,13 @@ check_names() {
     return $status
 }
 
-status=0
+status=0 only_links=false
+[ "${1-}" != --links ] || { only_links=true && shift; }
 for page in "$@"; do
-    check_excerpts "$page" || status=1
+    [ -f "$page" ] || { echo "no such page: $page" && exit 1; }
     check_links "$page" || status=1
+    ! $only_links || continue
+    check_excerpts "$page" || status=1
     [[ $page == CONTRIBUTING.md ]] || check_names "$page" || status=1
 done
 exit $status

@@ -16,14 +16,15 @@ if [ "$way" = installed ]; then
     mv first prefix # the packages must not depend on where they were installed
     prefix/bin/tessera --version
     prefix/bin/tessera-llama --version
+    manual=$scratch/prefix/share/doc/Tessera
+    "$root/scripts/check-docs.sh" --links "$manual"/README.md "$manual"/docs/*.md
     options=("-DCMAKE_PREFIX_PATH=$scratch/prefix")
 
     PKG_CONFIG_PATH=$(dirname "$(find "$scratch/prefix" -name tessera.pc)")
     export PKG_CONFIG_PATH
-    libdir=$(pkg-config --variable=libdir tessera)
     read -ra shared <<<"$(pkg-config --cflags --libs tessera) ${LDFLAGS-}"
     read -ra static <<<"$(pkg-config --cflags --libs --static tessera) ${LDFLAGS-}"
-    cc source/client.c "${shared[@]}" "-Wl,-rpath,$libdir" -o pkg_shared
+    cc source/client.c "${shared[@]}" -o pkg_shared
     cc source/client.c "${static[@]/#-ltessera/-l:libtessera.a}" -o pkg_static
     programs+=(./pkg_shared ./pkg_static)
 else
