@@ -49,7 +49,7 @@ BEGIN {
     if (!(top(to) in layer)) next
     if (top(from) in layer && layer[top(from)] < layer[top(to)])
         complain(from ": includes " to " from a layer above it")
-    if (from ~ /^(examples|cli|checkpoint\/tool)\// && folder(to) != folder(from))
+    if (from ~ /^(examples|checkpoint\/tool)\// && folder(to) != folder(from))
         complain(from ": includes " to ", which is not public")
 }
 END {

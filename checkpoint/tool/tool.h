@@ -56,7 +56,7 @@ typedef struct options {
     char *axis_names[TESS_MAX_AXES];
     tess_dtype dtype;
     const char *config, *plan;
-    bool quiet;
+    bool quiet, force, no_sync;
 } options;
 
 /* A failure is wrong usage. Clear the options after one too. */

@@ -18,7 +18,7 @@ add_library(llama_trainer STATIC
   activations.c checkpoints.c config.c data.c estimate.c model.c options.c parallel.c
   params.c plan.c report.c sample.c setup.c train.c weights.c)
 target_sources(llama_trainer PRIVATE data_open.c text.c)
-target_link_libraries(llama_trainer PUBLIC llama_cpu_kernels tessera::jansson m)
+target_link_libraries(llama_trainer PUBLIC tessera_cli llama_cpu_kernels tessera::jansson m)
 
 add_executable(tessera-llama main.c)
 target_link_libraries(tessera-llama PRIVATE llama_trainer llama_cuda_kernels Tessera::tessera)

@@ -1,22 +1,9 @@
 #include "options.h"
 
 #include "common.h"
+#include "flags.h"
 
-#include <errno.h>
-#include <math.h>
-#include <stdlib.h>
 #include <string.h>
-
-typedef enum flag_kind { HEADING, SWITCH, TEXT, CHOICE, WHOLE, POSITIVE, REAL } flag_kind;
-
-typedef struct flag {
-    const char *name;
-    flag_kind kind;
-    size_t offset;
-    const char *value;    /* as --help shows it; for a CHOICE, the words in the enum's order */
-    const char *fallback; /* the default, as it would be typed */
-    const char *help;
-} flag;
 
 #define AT(field) offsetof(llama_options, field)
 
@@ -27,7 +14,7 @@ static const flag flags[] = {
     {"data", TEXT, AT(data), "FILE", NULL, "raw ids, llm.c or Megatron .bin, .npy, or text"},
     {"data-format", CHOICE, AT(data_format), "auto|text|uint8|uint16|uint32|int64", "auto",
      "of files with no header; auto is text or uint32"},
-    {"seed", WHOLE, AT(seed), "N", "0", "of random weights and of sampling"},
+    {"seed", LONG_WHOLE, AT(seed), "N", "0", "of random weights and of sampling"},
     {.name = "Training"},
     {"steps", WHOLE, AT(steps), "N", "20", "the step to stop after, also on resume"},
     {"batch", POSITIVE, AT(batch), "N", "4", "samples in a step, over all ranks"},
@@ -77,69 +64,6 @@ static const flag flags[] = {
 
 #define USAGE(...) FAIL(TESS_ERR_ARGUMENT, __VA_ARGS__)
 
-static tess_status parse_choice(const flag *f, const char *text, int *out) {
-    const char *word = f->value;
-    for (int index = 0; *word; index++) {
-        const size_t length = strcspn(word, "|");
-        if (strlen(text) == length && strncmp(text, word, length) == 0) {
-            *out = index;
-            return TESS_OK;
-        }
-        word += length + (word[length] == '|');
-    }
-    return USAGE("--%s takes %s, not '%s'", f->name, f->value, text);
-}
-
-static tess_status parse_integer(const flag *f, const char *text, int64_t *out) {
-    const long long least = f->kind == POSITIVE;
-    const long long most = f->offset == AT(seed) ? INT64_MAX : INT32_MAX;
-    char *end = NULL;
-    errno = 0;
-    const long long value = strtoll(text, &end, 10);
-    if (end == text || *end || errno || value < least || value > most) {
-        return USAGE("--%s takes a whole number from %lld to %lld, not '%s'", f->name, least, most,
-                     text);
-    }
-    *out = value;
-    return TESS_OK;
-}
-
-static tess_status parse_real(const flag *f, const char *text, double *out) {
-    char *end = NULL;
-    *out = strtod(text, &end);
-    if (end != text && !*end && isfinite(*out) && *out >= 0) return TESS_OK;
-    return USAGE("--%s takes a number that is 0 or more, not '%s'", f->name, text);
-}
-
-static tess_status set_flag(llama_options *options, const flag *f, const char *text) {
-    void *field = (char *)options + f->offset;
-    switch (f->kind) {
-    case CHOICE: return parse_choice(f, text, field);
-    case REAL: return parse_real(f, text, field);
-    case TEXT:
-        *(const char **)field = text;
-        return *text ? TESS_OK : USAGE("--%s is empty", f->name);
-    case SWITCH:
-        *(bool *)field = true;
-        return text ? USAGE("--%s takes no value", f->name) : TESS_OK;
-    default: return parse_integer(f, text, field);
-    }
-}
-
-/* The flag that `word` names, as "--name" or "--name=value". */
-static const flag *find_flag(const char *word) {
-    if (strcmp(word, "-h") == 0) word = "--help";
-    if (strncmp(word, "--", 2) != 0) return NULL;
-    const size_t length = strcspn(word + 2, "=");
-    for (const flag *f = flags; f < flags + COUNT(flags); f++) {
-        if (f->kind != HEADING && strlen(f->name) == length &&
-            !strncmp(word + 2, f->name, length)) {
-            return f;
-        }
-    }
-    return NULL;
-}
-
 static tess_status check_combination(const llama_options *o) {
     const bool resume_auto = o->resume && strcmp(o->resume, "auto") == 0;
     if (!o->model && (!o->resume || resume_auto || o->plan)) return USAGE("--model is required");
@@ -164,39 +88,14 @@ static tess_status check_combination(const llama_options *o) {
 
 tess_status llama_options_parse(llama_options *options, int argc, char **argv) {
     *options = (llama_options){0};
-    for (const flag *f = flags; f < flags + COUNT(flags); f++) {
-        if (f->fallback) TRY(set_flag(options, f, f->fallback));
-    }
-    for (int i = 1; i < argc; i++) {
-        const flag *f = find_flag(argv[i]);
-        if (!f) return USAGE("unknown option '%s'", argv[i]);
-        const char *equals = strchr(argv[i], '='), *text = equals ? equals + 1 : NULL;
-        if (!text && f->kind != SWITCH) {
-            if (i + 1 == argc || find_flag(argv[i + 1])) {
-                return USAGE("--%s needs a value: %s", f->name, f->value);
-            }
-            text = argv[++i];
-        }
-        TRY(set_flag(options, f, text));
-    }
+    TRY(flags_parse(&(command_line){flags, COUNT(flags)}, argv + (argc > 0), options));
     return options->help || options->version ? TESS_OK : check_combination(options);
 }
 
 void llama_options_help(FILE *out) {
-    enum { HELP_COLUMN = 28 };
     fputs("Usage: [mpirun -n RANKS] tessera-llama --model DIR --data FILE [OPTION...]\n"
           "Trains a Llama with FSDP and tensor parallelism.\n",
           out);
-    for (const flag *f = flags; f < flags + COUNT(flags); f++) {
-        if (f->kind == HEADING) {
-            fprintf(out, "\n%s:\n", f->name);
-            continue;
-        }
-        int column = fprintf(out, "  --%s %s", f->name, f->value);
-        if (column >= HELP_COLUMN) column = fprintf(out, "\n") - 1;
-        fprintf(out, "%*s%s", HELP_COLUMN - column, "", f->help);
-        if (f->fallback) fprintf(out, " [%s]", f->fallback);
-        fputc('\n', out);
-    }
+    flags_print_help(flags, COUNT(flags), out);
     fputs("\nExit status: 0 success, 1 failure, 2 wrong usage.\n", out);
 }
