@@ -19,7 +19,8 @@ typedef struct comparison {
     options *opts;
     side sides[2];
     int64_t buffer_bytes;
-    int64_t counts[VERDICT_COUNT], listed;
+    int64_t counts[VERDICT_COUNT];
+    json_report json;
     progress bar;
 } comparison;
 
@@ -99,17 +100,14 @@ static void report(comparison *c, const char *name, verdict v, const char *reaso
         put_line(name, reason);
         return;
     }
-    put_json_item(&c->listed, name);
-    printf(", \"result\": \"%s\"", words[v]);
-    if (v != IDENTICAL) fputs(", \"reason\": ", stdout);
-    if (v != IDENTICAL) put_json_string(reason);
+    json_t *entry = json_pack("{so ss}", "name", as_json_text(name), "result", words[v]);
+    if (v != IDENTICAL) entry = joined(entry, json_pack("{so}", "reason", as_json_text(reason)));
     if (d) {
-        printf(", \"unequal\": %" PRId64 ", \"beyond_tolerance\": %" PRId64
-               ", \"largest_difference\": ",
-               d->unequal, d->beyond);
-        put_json_number(d->largest);
+        entry = joined(entry, json_pack("{sI sI so}", "unequal", (json_int_t)d->unequal,
+                                        "beyond_tolerance", (json_int_t)d->beyond,
+                                        "largest_difference", as_json_number(d->largest)));
     }
-    putchar('}');
+    report_item(&c->json, entry);
 }
 
 static tess_shape index_of(const tess_shape *shape, int64_t position) {
@@ -241,7 +239,7 @@ static tess_status compare(comparison *c) {
     TRY(check_filters_used(c->opts));
     TRY(buffer_size(c->opts, 2, 4 * MIB, large, &c->buffer_bytes));
     for (int s = 0; s < 2; s++) TRY(NEW(c->sides[s].buffer, c->buffer_bytes));
-    if (c->opts->json) fputs("{\"entries\": [", stdout);
+    if (c->opts->json) report_list(&c->json, "entries");
     c->bar = progress_start(c->opts, c->sides[0].tensors.bytes);
     for (int s = 0; s < 2; s++) {
         const tensor_list *tensors = &c->sides[s].tensors;
@@ -252,11 +250,15 @@ static tess_status compare(comparison *c) {
     }
     for (int s = 0; s < 2; s++) TRY(compare_others(c, s));
     progress_hide(&c->bar);
-    printf(c->opts->json ? "],\n \"identical\": %" PRId64 ", \"close\": %" PRId64
-                           ", \"different\": %" PRId64 "}\n"
-                         : "%" PRId64 " identical, %" PRId64 " close, %" PRId64 " different\n",
-           c->counts[IDENTICAL], c->counts[CLOSE], c->counts[DIFFERENT]);
-    return TESS_OK;
+    const json_int_t identical = c->counts[IDENTICAL], close = c->counts[CLOSE],
+                     different = c->counts[DIFFERENT];
+    if (!c->opts->json) {
+        printf("%lld identical, %lld close, %lld different\n", identical, close, different);
+        return TESS_OK;
+    }
+    report_fields(&c->json, json_pack("{sI sI sI}", "identical", identical, "close", close,
+                                      "different", different));
+    return report_end(&c->json);
 }
 
 tess_status run_diff(options *opts, bool *clean) {

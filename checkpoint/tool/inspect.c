@@ -41,23 +41,13 @@ static tess_status measure(inspection *in, const tess_stored_tensor *tensor, sta
 
 static void print_statistics(inspection *in, const tess_stored_tensor *tensor) {
     statistics stats;
-    const bool json = in->opts->json;
     if (measure(in, tensor, &stats) != TESS_OK) {
         in->clean = false;
-        fputs(json ? ", \"error\": " : "  ", stdout);
-        json ? put_json_string(tess_error_message()) : put_padded(tess_error_message(), 0);
+        fputs("  ", stdout);
+        put_escaped(stdout, tess_error_message());
         return;
     }
-    const bool any = stats.min <= stats.max;
-    if (json) {
-        fputs(", \"min\": ", stdout);
-        any ? put_json_number(stats.min) : (void)fputs("null", stdout);
-        fputs(", \"max\": ", stdout);
-        any ? put_json_number(stats.max) : (void)fputs("null", stdout);
-        printf(", \"nans\": %" PRId64 ", \"infinities\": %" PRId64, stats.nans, stats.infinities);
-        return;
-    }
-    if (any) {
+    if (stats.min <= stats.max) {
         printf(" %13.6g %13.6g", stats.min, stats.max);
     } else {
         printf(" %13s %13s", "-", "-");
@@ -132,60 +122,83 @@ static void print_others(const inspection *in) {
     }
 }
 
-static void print_json_value(const tess_value *value) {
+static json_t *describe_integers(const int64_t *values, int64_t count) {
+    json_t *array = json_array();
+    for (int64_t i = 0; i < count; i++) array = appended(array, json_integer(values[i]));
+    return array;
+}
+
+static json_t *describe_bytes(const uint8_t *data, int64_t bytes) {
+    char *digits = calloc((size_t)bytes + 1, 2);
+    for (int64_t i = 0; digits && i < bytes; i++) snprintf(digits + 2 * i, 3, "%02x", data[i]);
+    json_t *string = json_string(digits);
+    free(digits);
+    return string;
+}
+
+static json_t *describe_value(const tess_stored_value *stored) {
     static const char *const kinds[] = {"", "int", "float", "string", "bytes"};
-    printf(", \"kind\": \"%s\", \"value\": ", kinds[value->kind]);
-    if (value->kind == TESS_VALUE_INT) printf("%" PRId64, value->integer);
-    if (value->kind == TESS_VALUE_FLOAT) put_json_number(value->real);
-    if (value->kind == TESS_VALUE_STRING) put_json_string(value->data);
-    if (value->kind != TESS_VALUE_BYTES) return;
-    putchar('"');
-    for (int64_t i = 0; i < value->bytes; i++) printf("%02x", ((const uint8_t *)value->data)[i]);
-    putchar('"');
+    const tess_value *value = &stored->value;
+    json_t *content = value->kind == TESS_VALUE_INT     ? json_integer(value->integer)
+                      : value->kind == TESS_VALUE_FLOAT ? as_json_number(value->real)
+                      : value->kind == TESS_VALUE_STRING
+                          ? as_json_text(value->data)
+                          : describe_bytes(value->data, value->bytes);
+    json_t *rank = stored->rank == TESS_EVERY_RANK ? NULL : json_integer(stored->rank);
+    return json_pack("{so so* ss so}", "name", as_json_text(stored->name), "rank", rank, "kind",
+                     kinds[value->kind], "value", content);
 }
 
-static void print_json_tensor(inspection *in, const tess_stored_tensor *tensor) {
-    printf(", \"dtype\": \"%s\", \"shape\": ", tess_dtype_name(tensor->dtype));
-    put_json_integers(tensor->shape.dims, tensor->shape.ndim);
-    printf(", \"bytes\": %" PRId64 ", \"aliases\": [", tensor_bytes(tensor));
+static json_t *describe_statistics(inspection *in, const tess_stored_tensor *tensor) {
+    statistics stats;
+    if (measure(in, tensor, &stats) != TESS_OK) {
+        in->clean = false;
+        return json_pack("{so}", "error", as_json_text(tess_error_message()));
+    }
+    const bool any = stats.min <= stats.max;
+    return json_pack("{so so sI sI}", "min", any ? as_json_number(stats.min) : json_null(), "max",
+                     any ? as_json_number(stats.max) : json_null(), "nans", (json_int_t)stats.nans,
+                     "infinities", (json_int_t)stats.infinities);
+}
+
+static json_t *describe_tensor(inspection *in, const tess_stored_tensor *tensor) {
+    json_t *aliases = json_array();
     for (int32_t a = 0; a < tensor->alias_count; a++) {
-        if (a) fputs(", ", stdout);
-        put_json_string(tensor->aliases[a]);
+        aliases = appended(aliases, as_json_text(tensor->aliases[a]));
     }
-    putchar(']');
-    if (in->opts->stats) print_statistics(in, tensor);
+    json_t *object = json_pack("{so ss so sI so}", "name", as_json_text(tensor->name), "dtype",
+                               tess_dtype_name(tensor->dtype), "shape",
+                               describe_integers(tensor->shape.dims, tensor->shape.ndim), "bytes",
+                               (json_int_t)tensor_bytes(tensor), "aliases", aliases);
+    return in->opts->stats ? joined(object, describe_statistics(in, tensor)) : object;
 }
 
-static void print_json(inspection *in) {
+static tess_status print_json(inspection *in) {
     const tess_file_info *info = tess_reader_info(in->reader);
-    printf("{\"format\": \"%s\", \"bytes\": %" PRId64 ", \"ranks\": %" PRId64 ",\n \"mesh\": [",
-           tess_format_name(info->format), in->tensors.bytes, info->rank_count);
-    for (int64_t axis = 0; axis < info->mesh.ndim;) {
-        const int64_t size = info->mesh.dims[axis];
-        put_json_item(&axis, info->axis_names[axis]);
-        printf(", \"size\": %" PRId64 "}", size);
+    json_report json = {0};
+    report_fields(&json,
+                  json_pack("{ss sI sI}", "format", tess_format_name(info->format), "bytes",
+                            (json_int_t)in->tensors.bytes, "ranks", (json_int_t)info->rank_count));
+    report_list(&json, "mesh");
+    for (int64_t axis = 0; axis < info->mesh.ndim; axis++) {
+        report_item(&json, json_pack("{so sI}", "name", as_json_text(info->axis_names[axis]),
+                                     "size", (json_int_t)info->mesh.dims[axis]));
     }
-    fputs("],\n \"tensors\": [", stdout);
-    for (int64_t i = 0, shown = 0; i < in->tensors.count; i++) {
-        put_json_item(&shown, in->tensors.items[i]->name);
-        print_json_tensor(in, in->tensors.items[i]);
-        putchar('}');
+    report_list(&json, "tensors");
+    for (int64_t i = 0; i < in->tensors.count; i++) {
+        report_item(&json, describe_tensor(in, in->tensors.items[i]));
     }
-    fputs("],\n \"values\": [", stdout);
+    report_list(&json, "values");
     const tess_stored_value *value;
-    for (int64_t i = 0, shown = 0; (value = tess_reader_value(in->reader, i)); i++) {
-        if (!is_selected(in->opts, value->name)) continue;
-        put_json_item(&shown, value->name);
-        if (value->rank != TESS_EVERY_RANK) printf(", \"rank\": %" PRId64, value->rank);
-        print_json_value(&value->value);
-        putchar('}');
+    for (int64_t i = 0; (value = tess_reader_value(in->reader, i)); i++) {
+        if (is_selected(in->opts, value->name)) report_item(&json, describe_value(value));
     }
-    fputs("],\n \"skipped\": [", stdout);
+    report_list(&json, "skipped");
     const tess_skipped_entry *entry;
-    for (int64_t i = 0, shown = 0; (entry = tess_reader_skipped(in->reader, i)); i++) {
-        if (is_selected(in->opts, entry->name)) put_json_reason(&shown, entry->name, entry->reason);
+    for (int64_t i = 0; (entry = tess_reader_skipped(in->reader, i)); i++) {
+        if (is_selected(in->opts, entry->name)) report_reason(&json, entry->name, entry->reason);
     }
-    puts("]}");
+    return report_end(&json);
 }
 
 static tess_status draw(const tess_stored_tensor *tensor, const tess_stored_box *stored,
@@ -221,15 +234,12 @@ static void print_box(const tess_stored_box *stored, int64_t index) {
     putchar('\n');
 }
 
-static void print_json_box(const tess_stored_box *stored, int64_t index) {
-    printf("%s\n  {\"start\": ", index ? "," : "");
-    put_json_integers(stored->box.start, stored->box.ndim);
-    fputs(", \"size\": ", stdout);
-    put_json_integers(stored->box.size, stored->box.ndim);
-    if (stored->rank >= 0) printf(", \"rank\": %" PRId64, stored->rank);
-    if (stored->file) fputs(", \"file\": ", stdout);
-    if (stored->file) put_json_string(stored->file);
-    putchar('}');
+static json_t *describe_box(const tess_stored_box *stored) {
+    const tess_box *box = &stored->box;
+    return json_pack("{so so so* so*}", "start", describe_integers(box->start, box->ndim), "size",
+                     describe_integers(box->size, box->ndim), "rank",
+                     stored->rank >= 0 ? json_integer(stored->rank) : NULL, "file",
+                     stored->file ? as_json_text(stored->file) : NULL);
 }
 
 static tess_status print_shards(inspection *in) {
@@ -244,13 +254,11 @@ static tess_status print_shards(inspection *in) {
     TRY(tess_reader_boxes(in->reader, name, &boxes, &count));
     const tess_stored_tensor *tensor = tess_reader_find(in->reader, name);
     if (in->opts->json) {
-        fputs("{\"name\": ", stdout);
-        put_json_string(tensor->name);
-        print_json_tensor(in, tensor);
-        fputs(",\n \"shards\": [", stdout);
-        for (int64_t i = 0; i < count; i++) print_json_box(&boxes[i], i);
-        puts("]}");
-        return TESS_OK;
+        json_report json = {0};
+        report_fields(&json, describe_tensor(in, tensor));
+        report_list(&json, "shards");
+        for (int64_t i = 0; i < count; i++) report_item(&json, describe_box(&boxes[i]));
+        return report_end(&json);
     }
     put_escaped(stdout, tensor->name);
     printf(": %s %s in %s\n", tess_dtype_name(tensor->dtype),
@@ -270,13 +278,10 @@ static tess_status inspect(inspection *in) {
         TRY(NEW(in->buffer, in->buffer_numel));
     }
     if (in->opts->shards) return print_shards(in);
-    if (in->opts->json) {
-        print_json(in);
-    } else {
-        print_summary(in);
-        print_tensors(in);
-        print_others(in);
-    }
+    if (in->opts->json) return print_json(in);
+    print_summary(in);
+    print_tensors(in);
+    print_others(in);
     return TESS_OK;
 }
 

@@ -52,22 +52,17 @@ void put_padded(const char *text, int width) {
     printf("%*s", taken < width ? width - taken : 0, "");
 }
 
-void put_json_string(const char *text) {
-    putchar('"');
-    for (size_t bytes; *text; text += bytes) {
+json_t *as_json_text(const char *text) {
+    char *valid = malloc(4 * strlen(text) + 1), *end = valid;
+    for (size_t bytes; valid && *text; text += bytes) {
         wint_t c;
         bytes = next_character(text, &c);
-        if (c == WEOF) {
-            printf("\\\\x%02x", (unsigned char)*text);
-        } else if (c == '"' || c == '\\' || c == '\n') {
-            printf("\\%c", c == '\n' ? 'n' : (char)c);
-        } else if (!is_safe(c) && c <= 0xFFFF) {
-            printf("\\u%04x", (unsigned)c);
-        } else {
-            fwrite(text, 1, bytes, stdout);
-        }
+        end = c == WEOF ? end + sprintf(end, "\\x%02x", (unsigned char)*text)
+                        : mempcpy(end, text, bytes);
     }
-    putchar('"');
+    json_t *string = valid ? json_stringn(valid, (size_t)(end - valid)) : NULL;
+    free(valid);
+    return string;
 }
 
 short_text format_number(double value) {
@@ -79,30 +74,59 @@ short_text format_number(double value) {
     return out;
 }
 
-void put_json_number(double value) {
-    if (isnan(value)) {
-        fputs("\"nan\"", stdout);
-    } else {
-        printf(isinf(value) ? "\"%s\"" : "%s", format_number(value).text);
-    }
+json_t *as_json_number(double value) {
+    if (isfinite(value)) return json_real(value);
+    return json_string(isnan(value) ? "nan" : value > 0 ? "inf" : "-inf");
 }
 
-void put_json_integers(const int64_t *values, int64_t count) {
-    putchar('[');
-    for (int64_t i = 0; i < count; i++) printf("%s%" PRId64, i ? ", " : "", values[i]);
-    putchar(']');
+/* In ASCII, so that no name can control a terminal. */
+static void dump(json_report *report, const char *before, json_t *value, size_t flags) {
+    fputs(before, stdout);
+    report->failed |= !value;
+    json_dumpf(value, stdout, flags | JSON_ENSURE_ASCII);
+    json_decref(value);
 }
 
-void put_json_item(int64_t *count, const char *name) {
-    fputs((*count)++ ? ",\n  {\"name\": " : "\n  {\"name\": ", stdout);
-    put_json_string(name);
+static const char *next_member(json_report *report) {
+    const char *before = report->in_list ? "],\n " : report->begun ? ",\n " : "{";
+    *report = (json_report){.begun = true, .failed = report->failed};
+    return before;
 }
 
-void put_json_reason(int64_t *count, const char *name, const char *reason) {
-    put_json_item(count, name);
-    fputs(", \"reason\": ", stdout);
-    put_json_string(reason);
-    putchar('}');
+void report_fields(json_report *report, json_t *object) {
+    dump(report, next_member(report), object, JSON_EMBED);
+}
+
+void report_list(json_report *report, const char *key) {
+    dump(report, next_member(report), json_string(key), JSON_ENCODE_ANY);
+    fputs(": [", stdout);
+    report->in_list = true;
+}
+
+void report_item(json_report *report, json_t *item) {
+    dump(report, report->items++ ? ",\n  " : "\n  ", item, 0);
+}
+
+void report_reason(json_report *report, const char *name, const char *reason) {
+    report_item(report,
+                json_pack("{so so}", "name", as_json_text(name), "reason", as_json_text(reason)));
+}
+
+tess_status report_end(json_report *report) {
+    puts(report->in_list ? "]}" : "}");
+    return report->failed ? FAIL(TESS_ERR_MEMORY, "out of memory") : TESS_OK;
+}
+
+json_t *joined(json_t *object, json_t *more) {
+    if (json_object_update_new(object, more) == 0) return object;
+    json_decref(object);
+    return NULL;
+}
+
+json_t *appended(json_t *array, json_t *item) {
+    if (json_array_append_new(array, item) == 0) return array;
+    json_decref(array);
+    return NULL;
 }
 
 void put_line(const char *name, const char *text) {

@@ -3,6 +3,7 @@
 #define TESSERA_TOOL_H
 
 #include <inttypes.h>
+#include <jansson.h>
 #include <stdio.h>
 #include <tessera/files.h>
 
@@ -118,20 +119,32 @@ bool wants_large_reads(const tess_reader *reader);
 int put_escaped(FILE *to, const char *text);
 /* Prints to standard output, escaped and padded to `width` columns. */
 void put_padded(const char *text, int width);
-void put_json_string(const char *text);
-/* A non-finite number is a string. */
-void put_json_number(double value);
-void put_json_integers(const int64_t *values, int64_t count);
-/* Starts item number (*count)++ of a JSON list: an object on its own line, up to its "name". */
-void put_json_item(int64_t *count, const char *name);
-/* A whole such item, with a "reason". */
-void put_json_reason(int64_t *count, const char *name, const char *reason);
 /* "<name>: <text>" on a line of standard output. */
 void put_line(const char *name, const char *text);
 /* A value for people: long ones are cut short. */
 void put_value(const tess_value *value);
 /* One escaped line on standard error. */
 void complain(const char *format, ...) TESS_PRINTF(1);
+
+/* Malformed UTF-8 is spelt out, and a number that is not finite is a string. */
+json_t *as_json_text(const char *text);
+json_t *as_json_number(double value);
+/* These take over both arguments. Like Jansson's constructors they give NULL if memory is short. */
+json_t *joined(json_t *object, json_t *more);
+json_t *appended(json_t *array, json_t *item);
+
+/* One JSON object on standard output, written an item at a time so that a list of any length needs
+ * no memory. Starts as zeros. The calls take over their values, and the last reports any NULL. */
+typedef struct json_report {
+    bool begun, in_list, failed;
+    int64_t items;
+} json_report;
+
+void report_fields(json_report *report, json_t *object);
+void report_list(json_report *report, const char *key);
+void report_item(json_report *report, json_t *item);
+void report_reason(json_report *report, const char *name, const char *reason);
+tess_status report_end(json_report *report);
 
 typedef struct short_text {
     char text[40];

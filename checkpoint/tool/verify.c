@@ -8,6 +8,7 @@ typedef struct verification {
     tess_reader *reader;
     tensor_list tensors;
     int64_t damaged;
+    json_report json;
 } verification;
 
 /* The reader's message without the path and the name, which the report gives itself. */
@@ -19,11 +20,11 @@ static const char *cause(const char *name) {
 }
 
 static void report(verification *v, const char *name, const char *reason) {
+    v->damaged++;
     if (v->opts->json) {
-        put_json_reason(&v->damaged, name, reason);
+        report_reason(&v->json, name, reason);
         return;
     }
-    v->damaged++;
     fputs("damaged: ", stdout);
     put_line(name, reason);
 }
@@ -58,14 +59,13 @@ static tess_status verify(verification *v) {
     int64_t unused = 0; /* the reader has its own buffer, but there must be room for it */
     TRY(buffer_size(v->opts, 1, 4 * MIB, wants_large_reads(v->reader), &unused));
     const bool checksummed = tess_reader_info(v->reader)->checksummed;
-    if (v->opts->json) fputs("{\"damaged\": [", stdout);
+    if (v->opts->json) report_list(&v->json, "damaged");
     TRY(check_all(v));
     if (v->opts->json) {
-        printf("],\n \"ok\": %s, \"checksums\": %s, \"tensors\": %" PRId64 ", \"bytes\": %" PRId64
-               "}\n",
-               v->damaged ? "false" : "true", checksummed ? "true" : "false", v->tensors.count,
-               v->tensors.bytes);
-        return TESS_OK;
+        report_fields(&v->json, json_pack("{sb sb sI sI}", "ok", !v->damaged, "checksums",
+                                          checksummed, "tensors", (json_int_t)v->tensors.count,
+                                          "bytes", (json_int_t)v->tensors.bytes));
+        return report_end(&v->json);
     }
     put_escaped(stdout, v->opts->paths[0]);
     if (v->damaged) {

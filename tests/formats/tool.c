@@ -178,7 +178,8 @@ static void names_from_files_are_printed_escaped(void **state) {
         "{'a\\u001b[2J\\n\\u009b\\u202eé':{'dtype':'U8','shape':[1],'data_offsets':[0,1]}}";
     put_safetensors("file", header, 1);
     TESSERA(0, "inspect file", "model/a\\x1b[2J\\n\\u009b\\u202eé");
-    assert_json(TESSERA(0, "inspect file --json", "model/a\\u001b[2J\\n\\u009b\\u202eé").text);
+    assert_json(
+        TESSERA(0, "inspect file --json", "model/a\\u001B[2J\\n\\u009B\\u202E\\u00E9").text);
     put_safetensors("file", header, 0);
     TESSERA(1, "verify file", "truncated", "'a\\x1b[2J\\n");
 }
