@@ -19,6 +19,7 @@ typedef struct bench {
     tess_saver *saver;
     const char *path;
     int64_t stored_bytes; /* of the whole state, each element once */
+    json_t *results;
 } bench;
 
 static void require(bool holds, const char *what) {
@@ -127,11 +128,10 @@ static void clear_path(bench *b) {
     require(fd >= 0 && syncfs(fd) == 0 && close(fd) == 0, "syncfs");
 }
 
-static void print_list(const bench *b, const char *name, const double *seconds, int64_t count) {
-    if (tess_context_rank(b->context) > 0) return;
-    printf("\"%s\": [", name);
-    for (int64_t i = 0; i < count; i++) printf("%s%.4f", i ? ", " : "", seconds[i]);
-    printf("], ");
+static void record_list(const bench *b, const char *name, const double *seconds, int64_t count) {
+    json_t *list = json_array();
+    for (int64_t i = 0; i < count; i++) json_array_append_new(list, json_real(seconds[i]));
+    json_object_set_new(b->results, name, list);
 }
 
 static void run_writes(bench *b, int64_t repeats) {
@@ -149,17 +149,17 @@ static void run_writes(bench *b, int64_t repeats) {
         must(tess_saver_wait(b->saver));
     }
     tess_saver_release(&b->saver);
-    print_list(b, "raw", raw, repeats);
-    print_list(b, "save", saves, repeats);
-    print_list(b, "first_stall", stalls, 1);
-    print_list(b, "stall", stalls + 1, repeats);
+    record_list(b, "raw", raw, repeats);
+    record_list(b, "save", saves, repeats);
+    record_list(b, "first_stall", stalls, 1);
+    record_list(b, "stall", stalls + 1, repeats);
 }
 
 static void run_reads(bench *b, int64_t repeats) {
     static double loads[MOST_REPEATS + 1];
     for (int64_t i = 0; i <= repeats; i++) loads[i] = timed(b, load);
-    print_list(b, "first_load", loads, 1);
-    print_list(b, "load", loads + 1, repeats);
+    record_list(b, "first_load", loads, 1);
+    record_list(b, "load", loads + 1, repeats);
 }
 
 int main(int argc, char **argv) {
@@ -187,12 +187,12 @@ int main(int argc, char **argv) {
                           &b.mesh));
     make_state(&b, &shape);
     const uint32_t seed = 2654435761U;
-    const bool printing = tess_context_rank(b.context) == 0;
-    if (printing) printf("{");
+    b.results = json_object();
     if (writing) visit_values(&b, seed, false);
     (writing ? run_writes : run_reads)(&b, repeats);
     if (!writing) visit_values(&b, seed, true);
-    if (printing) printf("\"bytes\": [%" PRId64 "]}\n", b.stored_bytes);
+    json_object_set_new(b.results, "bytes", json_pack("[I]", (json_int_t)b.stored_bytes));
+    tess_context_rank(b.context) == 0 ? print_json(b.results) : json_decref(b.results);
 
     tess_state_dict_release(&b.state);
     tess_mesh_release(&b.mesh);

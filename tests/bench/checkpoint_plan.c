@@ -161,11 +161,11 @@ int main(int argc, char **argv) {
     double save_seconds = plan_save(&s, &saving, &manifest, &gathered_bytes);
     save_seconds += write_files(path, &manifest, &index_bytes);
     const double load_seconds = plan_load(&s, &loading, path);
-    printf("{\"plan_save\": [%.4f], \"plan_load\": [%.4f], \"ranks\": [%" PRId64
-           "], \"tensors\": [%zu], \"boxes\": [%" PRId64 "], \"gathered_bytes\": [%" PRId64
-           "], \"index_bytes\": [%" PRId64 "]}\n",
-           save_seconds, load_seconds, manifest.rank_count, s.dict.tensor_count,
-           tess_manifest_box_count(&manifest), gathered_bytes, index_bytes);
+    print_json(json_pack("{s[f] s[f] s[I] s[I] s[I] s[I] s[I]}", "plan_save", save_seconds,
+                         "plan_load", load_seconds, "ranks", (json_int_t)manifest.rank_count,
+                         "tensors", (json_int_t)s.dict.tensor_count, "boxes",
+                         (json_int_t)tess_manifest_box_count(&manifest), "gathered_bytes",
+                         (json_int_t)gathered_bytes, "index_bytes", (json_int_t)index_bytes));
     must(tess_folder_remove(path));
     tess_manifest_free(&manifest);
     free(s.dict.tensors);

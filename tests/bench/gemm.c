@@ -103,12 +103,12 @@ static result measure(bench *b, const layer *l, pass p, tess_dtype dtype) {
 
 static void print(const bench *b, tess_dtype dtype, const char *layer_name, const char *product,
                   result r) {
-    printf("{\"dtype\": \"%s\", \"layer\": \"%s\", \"product\": \"%s\", \"tokens\": %" PRId64
-           ", \"threads\": %" PRId64 ", \"gflop\": %.3f, \"onednn_dtype\": \"%s\", "
-           "\"onednn_gflops\": %.1f, \"tessera_gflops\": %.1f}\n",
-           tess_dtype_name(dtype), layer_name, product, b->tokens, b->threads, r.operations / 1e9,
-           tess_dtype_name(r.onednn_dtype), r.operations / r.onednn_seconds / 1e9,
-           r.operations / r.tessera_seconds / 1e9);
+    const double gflop = r.operations / 1e9;
+    print_json(json_pack("{ss ss ss sI sI sf ss sf sf}", "dtype", tess_dtype_name(dtype), "layer",
+                         layer_name, "product", product, "tokens", (json_int_t)b->tokens, "threads",
+                         (json_int_t)b->threads, "gflop", gflop, "onednn_dtype",
+                         tess_dtype_name(r.onednn_dtype), "onednn_gflops", gflop / r.onednn_seconds,
+                         "tessera_gflops", gflop / r.tessera_seconds));
 }
 
 static void run_type(bench *b, tess_dtype dtype) {

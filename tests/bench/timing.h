@@ -2,12 +2,19 @@
 #ifndef TESS_TESTS_BENCH_TIMING_H
 #define TESS_TESTS_BENCH_TIMING_H
 
+#include <jansson.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <tessera/context.h>
 
 #define MOST_REPEATS 1001
+
+/* Prints one line of results, and frees them. */
+static inline void print_json(json_t *results) {
+    if (json_dumpf(results, stdout, JSON_REAL_PRECISION(6)) != 0 || putchar('\n') == EOF) exit(1);
+    json_decref(results);
+}
 
 /* A whole number from 1 to `most`. */
 typedef struct option {
