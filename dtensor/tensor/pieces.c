@@ -9,6 +9,7 @@
 /* One end of the move on this rank. */
 typedef struct side {
     const tess_sharded_tensor *tensor;
+    int64_t room;       /* the most pieces that any member has */
     tess_shards shards; /* every member's boxes */
     tess_tensor packed; /* the pieces' own memory if they lie that way, and otherwise `staging` */
     void *staging;
@@ -25,41 +26,54 @@ bool tess_pieces_same(const tess_sharded_tensor *a, const tess_sharded_tensor *b
     return true;
 }
 
-/* The type that the holders have, in which the elements travel. */
-static tess_status agree_on_dtype(tess_group *group, const tess_sharded_tensor *from,
-                                  tess_dtype *dtype) {
-    const bool holder = from->piece_count > 0;
-    double most[] = {holder ? from->dtype : 0, holder ? -(double)from->dtype : INT32_MIN};
-    TESS_TRY(tess_group_host_all_reduce(group, most, 2, TESS_MAX));
-    if (most[0] == 0) return TESS_OK;
+/* Finds each side's room, and the type that the holders have, in which the elements travel. */
+static tess_status survey(tess_group *group, side *from, side *to, tess_dtype *dtype) {
+    const tess_sharded_tensor *held = from->tensor;
+    double most[] = {held->piece_count ? held->dtype : 0,
+                     held->piece_count ? -(double)held->dtype : INT32_MIN,
+                     (double)held->piece_count, (double)to->tensor->piece_count};
+    TESS_TRY(tess_group_host_all_reduce(group, most, TESS_COUNT_OF(most), TESS_MAX));
+    from->room = (int64_t)most[2];
+    to->room = (int64_t)most[3];
+    if (from->room == 0) return TESS_OK;
     *dtype = (tess_dtype)most[0];
     if (most[0] == -most[1]) return TESS_OK;
     return TESS_FAIL(TESS_ERR_MISMATCH, "it is %s on one rank and %s on another",
                      tess_dtype_name(*dtype), tess_dtype_name((tess_dtype)-most[1]));
 }
 
-/* Lists every member's non-empty boxes as they lie when packed. Fails on all members or none. */
-static tess_status publish(tess_group *group, side *end) {
-    double longest = (double)end->tensor->piece_count;
-    TESS_TRY(tess_group_host_all_reduce(group, &longest, 1, TESS_MAX));
-    const int64_t room = (int64_t)longest, size = tess_group_size(group);
+/* Writes the boxes as they lie when packed, and then empty ones. */
+static void describe(const side *end, tess_box *boxes) {
+    for (int64_t i = 0, offset = 0; i < end->room; i++) {
+        boxes[i] = (tess_box){.ndim = 1};
+        if (i < end->tensor->piece_count)
+            boxes[i] = tess_box_packed(&end->tensor->pieces[i].box, offset);
+        offset += tess_box_numel(&boxes[i]);
+    }
+}
+
+static tess_status add_member(side *end, const tess_box *boxes) {
+    TESS_TRY(tess_shards_open(&end->shards));
+    for (int64_t i = 0; i < end->room; i++) {
+        TESS_TRY(tess_shards_add_boxes(&end->shards, &boxes[i], tess_box_numel(&boxes[i]) > 0));
+    }
+    return TESS_OK;
+}
+
+/* Lists every member's non-empty boxes. */
+static tess_status publish(tess_group *group, side *from, side *to) {
+    const int64_t row = from->room + to->room, size = tess_group_size(group);
     tess_box *boxes = NULL; /* a row for each member, and last this one's to send */
-    tess_status status = TESS_NEW(boxes, (size + 1) * room + 1);
+    tess_status status = TESS_NEW(boxes, (size + 1) * row + 1);
     TESS_TRY_GOTO(tess_control_agree(tess_group_control(group), status, 0, "listing pieces"));
-    tess_box *own = boxes + size * room;
-    for (int64_t i = 0; i < room; i++) own[i].ndim = 1; /* empty */
-    for (int64_t i = 0, offset = 0; i < end->tensor->piece_count; i++) {
-        own[i] = tess_box_packed(&end->tensor->pieces[i].box, offset);
-        offset += tess_box_numel(&own[i]);
+    tess_box *own = boxes + size * row;
+    describe(from, own);
+    describe(to, own + from->room);
+    TESS_TRY_GOTO(tess_group_host_all_gather(group, own, boxes, (size_t)row * sizeof *own));
+    for (int64_t member = 0; member < size; member++) {
+        TESS_TRY_GOTO(add_member(from, boxes + member * row));
+        TESS_TRY_GOTO(add_member(to, boxes + member * row + from->room));
     }
-    TESS_TRY_GOTO(tess_group_host_all_gather(group, own, boxes, (size_t)room * sizeof *own));
-    for (int64_t member = 0; member < size && status == TESS_OK; member++) {
-        status = tess_shards_open(&end->shards);
-        for (int64_t i = member * room; i < (member + 1) * room && status == TESS_OK; i++) {
-            status = tess_shards_add_boxes(&end->shards, &boxes[i], tess_box_numel(&boxes[i]) > 0);
-        }
-    }
-    status = tess_group_agree(group, status);
 cleanup:
     free(boxes);
     return status;
@@ -160,11 +174,10 @@ tess_status tess_pieces_move(tess_group *group, const tess_sharded_tensor *from,
     side target = {tess_pieces_same(source.tensor, to) ? &nothing : to};
     tess_redistribution *plan = NULL;
     tess_dtype dtype = to->dtype;
-    tess_status status = TESS_OK;
-    TESS_TRY_GOTO(agree_on_dtype(group, source.tensor, &dtype));
-    TESS_TRY_GOTO(publish(group, &source));
-    TESS_TRY_GOTO(publish(group, &target));
-    TESS_TRY_GOTO(tess_group_agree(group, prepare(group, &source, &target, dtype, &plan)));
+    TESS_TRY(survey(group, &source, &target, &dtype));
+    tess_status status = publish(group, &source, &target);
+    if (status == TESS_OK) status = prepare(group, &source, &target, dtype, &plan);
+    TESS_TRY_GOTO(tess_control_agree(tess_group_control(group), status, 0, "moving pieces"));
     TESS_TRY_GOTO(copy_staged(stream, &source, true));
     /* A GPU may read pageable memory as soon as the copy is issued, ahead of enqueued work. */
     if (source.packed.memory != TESS_MEMORY_DEVICE) TESS_TRY_GOTO(tess_stream_sync(stream));
