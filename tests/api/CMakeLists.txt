@@ -7,6 +7,7 @@ if(NOT TESSERA_SANITIZE)
   set(here ${CMAKE_CURRENT_SOURCE_DIR})
   tess_add_test(api.headers COMMAND ${here}/headers.sh ${CMAKE_C_COMPILER} ${CMAKE_CXX_COMPILER}
                 ${PROJECT_SOURCE_DIR}/include ${MPI_C_INCLUDE_DIRS})
+  tess_add_test(api.layering COMMAND ${here}/layering.sh)
   tess_add_test(api.symbols COMMAND ${here}/symbols.sh $<TARGET_FILE:tessera>)
   tess_add_test(api.installed
                 COMMAND ${here}/consume.sh installed ${PROJECT_BINARY_DIR} ${MPIEXEC_EXECUTABLE})

@@ -1,6 +1,7 @@
 /* How redistribution moves data on four ranks: which collectives, in how much memory, and when.
  * The property suite checks what arrives. */
 #include "dtensor/runtime/runtime.h"
+#include "dtensor/tensor/pieces.h"
 #include "tests/dtensor/support.h"
 
 typedef struct traffic {
@@ -125,6 +126,62 @@ static void a_large_host_tensor_moves_through_bounded_scratch(void **state) {
     test_context()->stage_bytes = usual;
 }
 
+static tess_tensor tensor_in(tess_memory memory, tess_dtype dtype, int64_t numel) {
+    const size_t bytes = (size_t)numel * tess_dtype_bytes(dtype);
+    void *data = memory == TESS_MEMORY_HOST ? test_host(bytes) : test_to_device(NULL, bytes);
+    return (tess_tensor){data, dtype, memory, TESS_SHAPE(numel)};
+}
+
+/* Ranks hold every fourth row, each in an allocation of its own, and want some columns transposed
+ * and in another type. */
+static void move_rows_to_columns(tess_memory source, tess_memory target) {
+    enum { ROWS = 20, COLUMNS = 12, HELD = ROWS / 4, WANTED = COLUMNS / 4 };
+    tess_piece rows[HELD];
+    double items[WANTED * ROWS];
+    for (int i = 0; i < HELD; i++) {
+        const int row = 4 * i + test_rank();
+        const tess_tensor own = tensor_in(source, TESS_F32, COLUMNS);
+        for (int j = 0; j < COLUMNS; j++) items[j] = row * COLUMNS + j;
+        write_values(&own, items);
+        rows[i] = (tess_piece){own.data,
+                               {2, .start = {row}, .size = {1, COLUMNS}, .stride = {COLUMNS, 1}}};
+    }
+    const int first = WANTED * test_rank();
+    const tess_tensor result = tensor_in(target, TESS_BF16, WANTED * ROWS);
+    const tess_piece columns = {
+        result.data, {2, .start = {0, first}, .size = {ROWS, WANTED}, .stride = {1, ROWS}}};
+    const tess_shape shape = TESS_SHAPE(ROWS, COLUMNS);
+    const tess_sharded_tensor from = {shape, TESS_F32, source, .pieces = rows, .piece_count = HELD};
+    const tess_sharded_tensor to = {shape, TESS_BF16, target, .pieces = &columns, .piece_count = 1};
+    ALL_OK(tess_pieces_move(test_context()->world, &from, &to));
+    for (int i = 0, column = first; column < first + WANTED; column++) {
+        for (int row = 0; row < ROWS; row++) items[i++] = row * COLUMNS + column;
+    }
+    expect_values(&result, (values){items, WANTED * ROWS});
+}
+
+static void scattered_pieces_move_in_stages_between_any_memories(void **state) {
+    const tess_memory memories[] = {TESS_MEMORY_DEVICE, TESS_MEMORY_HOST};
+    const int64_t usual = test_context()->stage_bytes;
+    test_context()->stage_bytes = 70;
+    for (int i = 0; i < 4; i++) move_rows_to_columns(memories[i / 2], memories[i % 2]);
+    test_context()->stage_bytes = usual;
+}
+
+/* Each rank's buffer goes from elements [4r, 4r + 4) to the four that start two further on. */
+static void pieces_may_move_within_one_buffer(void **state) {
+    const int at = 4 * test_rank(), next = test_rank() < 3 ? at + 2 : 0;
+    const tess_tensor buffer =
+        device_tensor((tess_shape)TESS_SHAPE(4), TESS_F32, (double[]){at, at + 1, at + 2, at + 3});
+    const tess_piece before = {buffer.data, {1, .start = {at}, .size = {4}, .stride = {1}}};
+    const tess_piece after = {buffer.data, {1, .start = {next}, .size = {4}, .stride = {1}}};
+    const tess_sharded_tensor from = {TESS_SHAPE(16), TESS_F32, .pieces = &before,
+                                      .piece_count = 1};
+    const tess_sharded_tensor to = {TESS_SHAPE(16), TESS_F32, .pieces = &after, .piece_count = 1};
+    ALL_OK(tess_pieces_move(test_context()->world, &from, &to));
+    expect_values(&buffer, VALUES(next, next + 1, next + 2, next + 3));
+}
+
 static void count_host_waits(void *user, const tess_issue *issue) {
     *(int *)user += issue->kind == TESS_ISSUE_HOST_WAIT;
 }
@@ -234,6 +291,8 @@ int main(void) {
         RANK_TEST(native_collectives_run_without_buffers),
         RANK_TEST(no_rank_holds_the_whole_tensor),
         RANK_TEST(a_large_host_tensor_moves_through_bounded_scratch),
+        RANK_TEST(scattered_pieces_move_in_stages_between_any_memories),
+        RANK_TEST(pieces_may_move_within_one_buffer),
         RANK_TEST(plans_run_again_on_any_stream_without_allocating_or_waiting),
         RANK_TEST(partial_axes_reduce_in_mesh_order_and_in_place),
         RANK_TEST(a_tensor_moves_to_another_mesh),
