@@ -1,5 +1,7 @@
-add_executable(mlp_2d mlp_2d.c)
-target_link_libraries(mlp_2d PRIVATE Tessera::tessera)
+foreach(example mlp_2d gpt2_2d)
+  add_executable(${example} ${example}.c)
+  target_link_libraries(${example} PRIVATE Tessera::tessera)
+endforeach()
 
 add_subdirectory(llama)
 add_subdirectory(extensions)

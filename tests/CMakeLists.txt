@@ -16,7 +16,7 @@ target_link_libraries(tess_allocation_faults PUBLIC tess_test_settings)
 target_link_options(tess_allocation_faults INTERFACE LINKER:--wrap=calloc,--wrap=realloc)
 
 # The stand-in comes first: the suites after it link against it.
-foreach(folder standin core runtime backend dtensor ext shard state_dict checkpoint formats llama
+foreach(folder standin core runtime backend dtensor nn ext shard state_dict checkpoint formats llama
                gpu api system bench)
   add_subdirectory(${folder})
 endforeach()

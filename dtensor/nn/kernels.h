@@ -99,7 +99,7 @@ typedef struct tess_nn_activation_args {
 
 /* Each of `samples` has `keys` positions, of which the last `queries` ask. `heads` is a multiple of
  * `kv_heads`, and query head i uses KV head i / (heads / kv_heads). The query at position t sees
- * key u unless `causal` and u > t, or `window` is set (only if causal) and t - u >= window. */
+ * key u unless `causal` and u > t, or `window` is set and |t - u| >= window. */
 typedef struct tess_attention_shape {
     tess_dtype dtype;
     int32_t causal;

@@ -265,7 +265,7 @@ static tess_status row_backward(const layer *l) {
     tess_rows dy = l->output_grad;
     if (!l->communicates || !tp->scattered) return local_backward(l);
     if (l->input_grad.wanted) {
-        const bool keep = l->weight_grad.wanted || l->bias_grad.wanted;
+        const bool keep = l->keeps_gathered || l->weight_grad.wanted || l->bias_grad.wanted;
         TESS_TRY(gather_and_multiply(l, TESS_LINEAR_BACKWARD, keep));
         dy.data = tp->gathered;
         dy.count = l->tokens;
@@ -306,5 +306,18 @@ tess_status tess_tp_row_forward(tess_tp *tp, const tess_tp_linear *args) {
 tess_status tess_tp_row_backward(tess_tp *tp, const tess_tp_linear *args) {
     layer l;
     TESS_TRY(tess_linear_check(&l, tp, args, TESS_TP_ROW, TESS_LINEAR_BACKWARD, __func__));
+    return run(&l, row_backward);
+}
+
+tess_status tess_tp_row_backward_keeping(tess_tp *tp, const tess_tp_linear *args,
+                                         tess_tensor *all) {
+    layer l;
+    TESS_TRY(tess_linear_check(&l, tp, args, TESS_TP_ROW, TESS_LINEAR_BACKWARD, __func__));
+    l.keeps_gathered = true;
+    *all = *args->output_grad;
+    if (l.communicates && tp->scattered) {
+        all->data = tp->gathered;
+        all->shape = (tess_shape)TESS_SHAPE(l.tokens, l.outputs);
+    }
     return run(&l, row_backward);
 }

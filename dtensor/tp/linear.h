@@ -23,7 +23,8 @@ typedef struct tess_linear_call {
     tess_tp_linear args;
     bool is_column;
     bool communicates;
-    bool transposed; /* the weight and its gradient are [inputs, outputs] */
+    bool transposed;     /* the weight and its gradient are [inputs, outputs] */
+    bool keeps_gathered; /* a row layer leaves every token of output_grad in the workspace */
     tess_dtype dtype;
     int64_t tokens, outputs, inputs; /* the features are this rank's */
     tess_rows weight, bias, input, output_grad;

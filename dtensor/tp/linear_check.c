@@ -13,7 +13,11 @@ static tess_status open_layer(layer *l, tess_tp *tp, const tess_tp_linear *args,
     *l = (layer){.tp = tp, .is_column = is_column, .tokens = TESS_ANY_SIZE};
     TESS_TRY(TESS_IMPORT(tess_tp_linear, &l->args, args));
     TESS_TRY(tess_reserved_check(l->args.reserved, "tess_tp_linear"));
-    TESS_TRY(tess_tp_check_weight(tp, l->args.weight, is_column ? 0 : 1));
+    const tess_dtensor *given = l->args.weight;
+    const bool whole = is_column && l->args.local && l->args.padded && given &&
+                       tess_shape_equal(&given->local.shape, &given->layout.shape) &&
+                       given->local.shape.ndim == 2;
+    if (!whole) TESS_TRY(tess_tp_check_weight(tp, given, is_column ? 0 : 1));
     if (!is_column && tess_tp_replicates_parts(tp, &l->args.weight->layout)) {
         return TESS_FAIL(TESS_ERR_ARGUMENT, "the sum over ranks would repeat a replicated part");
     }

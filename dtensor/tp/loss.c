@@ -5,9 +5,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* Tokens are taken in chunks of this many, so that one small buffer serves any number. */
-#define CHUNK_TOKENS 4096
-
 enum { MEAN, COUNT, VALUE_COUNT };
 
 typedef enum loss_state { LOSS_NEW, LOSS_BEGUN, LOSS_ENDED } loss_state;
@@ -21,7 +18,7 @@ struct tess_tp_loss {
     float grad_scale;
     loss_state state;
     double *values;            /* on the device */
-    tess_softmax_stats *stats; /* on the device: [ranks, CHUNK_TOKENS] */
+    tess_softmax_stats *stats; /* on the device: [ranks, TESS_LOSS_CHUNK_TOKENS] */
 };
 
 /* Ranks of one TP group see the same tokens. Counted on each, they would shrink the gradient while
@@ -61,7 +58,8 @@ static tess_status prepare(const tess_tp *tp, const tess_dtensor *head, int32_t 
     loss->grad_scale = opts->grad_scale != 0 ? (float)opts->grad_scale : 1;
 
     void *memory = NULL;
-    const size_t stats_bytes = (size_t)tp->size * CHUNK_TOKENS * sizeof(tess_softmax_stats);
+    const size_t stats_bytes =
+        (size_t)tp->size * TESS_LOSS_CHUNK_TOKENS * sizeof(tess_softmax_stats);
     TESS_TRY(tess_memory_alloc(tp->stream->context, TESS_MEMORY_DEVICE,
                                VALUE_COUNT * sizeof(double) + stats_bytes, &memory));
     loss->values = memory;
@@ -139,6 +137,12 @@ tess_status tess_tp_cross_entropy(tess_tp_loss *loss, const tess_tensor *logits,
                                   const tess_tensor *targets, const tess_tensor *logits_grad) {
     TESS_REQUIRE(loss);
     TESS_TRY(check_begun(loss, __func__));
+    return tess_tp_cross_entropy_padded(loss, logits, targets, logits_grad, 0);
+}
+
+tess_status tess_tp_cross_entropy_padded(tess_tp_loss *loss, const tess_tensor *logits,
+                                         const tess_tensor *targets, const tess_tensor *logits_grad,
+                                         int64_t padding) {
     const tess_tp *tp = loss->tp;
     const int64_t width = loss->columns.end - loss->columns.begin;
     int64_t tokens = 0;
@@ -151,15 +155,16 @@ tess_status tess_tp_cross_entropy(tess_tp_loss *loss, const tess_tensor *logits,
                          tess_dtype_name(grad.dtype), tess_dtype_name(values.dtype));
     }
 
-    for (int64_t first = 0; first < tokens; first += CHUNK_TOKENS) {
+    for (int64_t first = 0; first < tokens; first += TESS_LOSS_CHUNK_TOKENS) {
         const tess_cross_entropy_args args = {
-            .logits = tess_element(values.data, values.dtype, first * width),
-            .grad = tess_element(grad.data, values.dtype, first * width),
+            .logits = tess_element(values.data, values.dtype, first * (width + padding)),
+            .grad = tess_element(grad.data, values.dtype, first * (width + padding)),
             .dtype = values.dtype,
             .ignore_index = loss->ignore_index,
             .targets = tess_element(targets->data, TESS_I32, first),
-            .tokens = tess_min(CHUNK_TOKENS, tokens - first),
+            .tokens = tess_min(TESS_LOSS_CHUNK_TOKENS, tokens - first),
             .columns = width,
+            .padding = padding,
             .first_column = loss->columns.begin,
             .vocabulary = loss->vocabulary,
             .stats = loss->stats,

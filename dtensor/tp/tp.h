@@ -142,6 +142,18 @@ tess_status tess_tp_sum_chunk(const tess_tp *tp, tess_stream *stream, const tess
 /* All tokens as one chunk. */
 tess_status tess_tp_sum_end(const tess_tp *tp, tess_stream *stream, const tess_tp_sum *sum);
 
+/* tess_tp_row_backward that also sets *all to every token of `output_grad`, as tess_tp_gather
+ * would, so that a later `local` call can give the weight's gradient. */
+tess_status tess_tp_row_backward_keeping(tess_tp *tp, const tess_tp_linear *args, tess_tensor *all);
+
+/* The loss takes tokens in chunks of this many, so that one small buffer serves any number. */
+#define TESS_LOSS_CHUNK_TOKENS 4096
+
+/* tess_tp_cross_entropy for logits with `padding` elements after each row. */
+tess_status tess_tp_cross_entropy_padded(tess_tp_loss *loss, const tess_tensor *logits,
+                                         const tess_tensor *targets, const tess_tensor *logits_grad,
+                                         int64_t padding);
+
 static inline const tess_kernel_ops *tess_tp_kernels(const tess_tp *tp) {
     return tess_kernels(tp->stream, TESS_MEMORY_DEVICE);
 }

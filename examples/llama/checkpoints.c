@@ -42,7 +42,7 @@ tess_status llama_checkpoints_find(llama_trainer *t) {
     if (!o->resume) return TESS_OK;
     const bool automatic = strcmp(o->resume, "auto") == 0;
     const char *folder = automatic ? o->save : o->resume;
-    const tess_status status = tess_checkpoint_find(t->parallel.mesh, folder, NULL, &t->resumed);
+    const tess_status status = tess_checkpoint_find(t->mesh, folder, NULL, &t->resumed);
     if (status != TESS_OK && !(automatic && status == TESS_ERR_NOT_FOUND)) {
         return tess_error_wrap(status, "--resume");
     }
@@ -64,7 +64,7 @@ static tess_status set_values(const llama_trainer *t) {
 /* The dict holds live views of the shards, so it is made once for all loads and saves. */
 static tess_status list_state(llama_trainer *t) {
     TRY(tess_state_dict_create(t->context, NULL, &t->state));
-    TRY(tess_fsdp_get_state_dict(t->parallel.fsdp, t->state));
+    TRY(tess_fsdp_get_state_dict(tess_model_fsdp(t->model), t->state));
     TRY(tess_optim_get_state_dict(t->optim, t->state));
     return set_values(t);
 }
@@ -81,9 +81,9 @@ static tess_status resume(llama_trainer *t) {
     TRY(tess_error_wrap(llama_weights_resume_foreign(t, &foreign),
                         "--resume (to start from weights alone, use --model)"));
     if (foreign) return TESS_OK;
-    TRY(tess_error_wrap(tess_checkpoint_load(t->parallel.mesh, t->state, path, NULL, NULL),
+    TRY(tess_error_wrap(tess_checkpoint_load(t->mesh, t->state, path, NULL, NULL),
                         "--resume (to start from weights alone, use --model)"));
-    TRY(tess_fsdp_set_state_dict(t->parallel.fsdp, t->state, NULL));
+    TRY(tess_fsdp_set_state_dict(tess_model_fsdp(t->model), t->state, NULL));
     TRY(tess_optim_set_state_dict(t->optim, t->state, NULL));
     TRY(tess_state_dict_get_int(t->state, "step", &t->step));
     TRY(tess_state_dict_get_int(t->state, "data_position", &t->position));
@@ -102,8 +102,7 @@ static tess_status resume(llama_trainer *t) {
 static tess_status warn_of_later_steps(const llama_trainer *t) {
     const tess_find_opts opts = TESS_FIND_OPTS(.skip_payload = true);
     tess_found_checkpoint *found = NULL;
-    const tess_status status =
-        tess_checkpoint_find(t->parallel.mesh, t->options->save, &opts, &found);
+    const tess_status status = tess_checkpoint_find(t->mesh, t->options->save, &opts, &found);
     if (status == TESS_OK && found->step > t->step) {
         llama_warn(t, "%s is from an earlier run; this one replaces the steps that it saves again",
                    found->path);
@@ -117,7 +116,7 @@ tess_status llama_checkpoints_open(llama_trainer *t) {
     TRY(tess_group_agree(t->everyone, list_state(t)));
     if (t->resumed) TRY(resume(t));
     if (t->options->save && t->saved_step < 0) TRY(warn_of_later_steps(t));
-    return t->options->save_every ? tess_saver_create(t->parallel.mesh, &t->saver) : TESS_OK;
+    return t->options->save_every ? tess_saver_create(t->mesh, &t->saver) : TESS_OK;
 }
 
 static tess_status collect_save(llama_trainer *t, bool wait) {
@@ -138,7 +137,7 @@ static tess_status save(llama_trainer *t, bool background) {
         TRY(tess_saver_start(t->saver, t->state, path.text, &opts));
         t->saving_step = t->step;
     } else {
-        TRY(tess_checkpoint_save(t->parallel.mesh, t->state, path.text, &opts));
+        TRY(tess_checkpoint_save(t->mesh, t->state, path.text, &opts));
         llama_note(t, "saved %s", path.text);
     }
     t->saved_step = t->step;

@@ -1,10 +1,9 @@
-#include "config.h"
-
 #include "common.h"
+#include "fields.h"
 
-#include <jansson.h>
 #include <limits.h>
 #include <math.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,179 +11,223 @@
 #include <tessera/files.h>
 #include <unistd.h>
 
-/* No extent may pass this, so products of a few extents stay far below 2^63. */
-enum { MAX_EXTENT = 1 << 24, MAX_LAYERS = 1 << 16 };
+enum { MAX_LAYERS = 1 << 16 };
 
-/* As in transformers, null means the same as absent. */
-static json_t *field(const json_t *object, const char *key) {
-    json_t *value = json_object_get(object, key);
-    return json_is_null(value) ? NULL : value;
-}
-
-static tess_status refuse(tess_status status, const char *key, const json_t *value,
-                          const char *why) {
-    char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(9));
-    tess_error_set(status, "\"%s\" is %.80s, %s", key, text ? text : "missing", why);
-    free(text);
-    return status;
-}
-
-/* An absent field leaves *out, which is its default, or else must be 0. */
-static tess_status read_extent(const json_t *object, const char *key, int64_t *out) {
-    const json_t *value = field(object, key);
-    if (!value && *out > 0) return TESS_OK;
-    const double number = json_number_value(value);
-    if (number < 1 || number > MAX_EXTENT || number != floor(number)) {
-        return refuse(TESS_ERR_CORRUPT, key, value, "but must be a whole number from 1 to 2^24");
+static tess_status find_family(llama_config *c, const json_t *root) {
+    char known[256] = "but the families are";
+    for (c->family = llama_families; c->family->model_type; c->family++) {
+        const char *type = c->family->model_type;
+        if (!llama_field(root, "model_type") || llama_field_is(root, "model_type", type)) break;
+        snprintf(known + strlen(known), sizeof known - strlen(known), " %s", type);
     }
-    *out = (int64_t)number;
-    return TESS_OK;
+    if (!c->family->model_type)
+        return llama_refuse(TESS_ERR_UNSUPPORTED, root, "model_type", known);
+    const json_t *class_name = json_array_get(llama_field(root, "architectures"), 0);
+    const char *name = json_string_value(class_name);
+    if (!class_name || (name && strcasecmp(name, c->family->architecture) == 0)) return TESS_OK;
+    snprintf(known, sizeof known, "but only %s is supported", c->family->architecture);
+    return llama_refuse(TESS_ERR_UNSUPPORTED, root, "architectures", known);
 }
 
-static tess_status read_positive(const json_t *object, const char *key, double *out) {
-    const json_t *value = field(object, key);
-    if (!value && *out > 0) return TESS_OK;
-    *out = json_number_value(value);
-    if (*out > 0) return TESS_OK;
-    return refuse(TESS_ERR_CORRUPT, key, value, "but must be a number above 0");
+/* A field that is null stays so, since there it often means "none". */
+static tess_status add_defaults(json_t *root, const llama_family *family) {
+    char text[512];
+    snprintf(text, sizeof text, "%s", family->defaults);
+    for (char *quote = text; (quote = strchr(quote, '\''));) *quote = '"';
+    if (json_object_update_missing_new(root, json_loads(text, 0, NULL)) == 0) return TESS_OK;
+    return FAIL(TESS_ERR_CORRUPT, "the defaults of %s cannot be added", family->model_type);
 }
 
-static bool is_word(const json_t *value, const char *word) {
-    return json_is_string(value) && strcasecmp(json_string_value(value), word) == 0;
-}
-
-static bool is_off(const json_t *value) {
-    return !value || json_is_false(value) || (json_is_number(value) && !json_number_value(value));
-}
-
-static tess_status check_supported(const json_t *root) {
-    static const char *const features[] = {
-        "attention_bias",      "mlp_bias",          "attention_dropout", "rope_interleaved",
-        "quantization_config", "num_local_experts", "sliding_window"};
-    const json_t *type = field(root, "model_type"), *act = field(root, "hidden_act");
-    const json_t *classes = field(root, "architectures");
-    if (type && !is_word(type, "llama")) {
-        return refuse(TESS_ERR_UNSUPPORTED, "model_type", type, "but only \"llama\" is supported");
-    }
-    if (json_array_size(classes) && !is_word(json_array_get(classes, 0), "LlamaForCausalLM")) {
-        return refuse(TESS_ERR_UNSUPPORTED, "architectures", classes,
-                      "but only LlamaForCausalLM is supported");
-    }
-    if (act && !is_word(act, "silu") && !is_word(act, "swish")) {
-        return refuse(TESS_ERR_UNSUPPORTED, "hidden_act", act, "but only \"silu\" is supported");
-    }
-    for (int i = 0; i < COUNT(features); i++) {
-        const json_t *value = field(root, features[i]);
-        if (is_off(value)) continue;
-        return refuse(TESS_ERR_UNSUPPORTED, features[i], value, "which is not supported");
+static tess_status check_supported(const llama_config *c, const json_t *root) {
+    static const char *const features[] = {"attention_dropout",
+                                           "resid_pdrop",
+                                           "embd_pdrop",
+                                           "attn_logit_softcapping",
+                                           "final_logit_softcapping",
+                                           "rope_interleaved",
+                                           "quantization_config",
+                                           "num_local_experts",
+                                           "sliding_window"};
+    for (int i = 0; i < COUNT(features) - (c->family->windows != LLAMA_NO_WINDOWS); i++) {
+        if (llama_field_is_off(root, features[i])) continue;
+        return llama_refuse(TESS_ERR_UNSUPPORTED, root, features[i], "which is not supported");
     }
     return TESS_OK;
 }
 
 static tess_status read_shape(llama_config *c, const json_t *root) {
-    TRY(read_extent(root, "hidden_size", &c->hidden));
-    TRY(read_extent(root, "intermediate_size", &c->ffn));
-    TRY(read_extent(root, "num_hidden_layers", &c->layers));
-    TRY(read_extent(root, "num_attention_heads", &c->heads));
-    TRY(read_extent(root, "vocab_size", &c->vocab));
+    TRY(llama_read_extent(root, "hidden_size", &c->hidden));
+    TRY(llama_read_extent(root, "intermediate_size", &c->ffn));
+    TRY(llama_read_extent(root, "num_hidden_layers", &c->layers));
+    TRY(llama_read_extent(root, "num_attention_heads", &c->heads));
+    TRY(llama_read_extent(root, "vocab_size", &c->vocab));
     c->kv_heads = c->heads;
-    TRY(read_extent(root, "num_key_value_heads", &c->kv_heads));
+    TRY(llama_read_extent(root, "num_key_value_heads", &c->kv_heads));
     c->head_dim = c->hidden % c->heads ? 0 : c->hidden / c->heads;
-    if (!c->head_dim && !field(root, "head_dim")) {
-        return refuse(TESS_ERR_CORRUPT, "num_attention_heads", field(root, "num_attention_heads"),
-                      "which does not divide \"hidden_size\"");
+    if (!c->head_dim && !llama_field(root, "head_dim")) {
+        return llama_refuse(TESS_ERR_CORRUPT, root, "num_attention_heads",
+                            "which does not divide \"hidden_size\"");
     }
-    TRY(read_extent(root, "head_dim", &c->head_dim));
+    TRY(llama_read_extent(root, "head_dim", &c->head_dim));
     if (c->heads % c->kv_heads) {
-        return refuse(TESS_ERR_CORRUPT, "num_key_value_heads", field(root, "num_key_value_heads"),
-                      "which does not divide \"num_attention_heads\"");
+        return llama_refuse(TESS_ERR_CORRUPT, root, "num_key_value_heads",
+                            "which does not divide \"num_attention_heads\"");
     }
-    if (c->head_dim % 2 || c->heads * c->head_dim > MAX_EXTENT) {
+    if (c->head_dim % 2 || c->heads * c->head_dim > LLAMA_MAX_EXTENT) {
         return FAIL(TESS_ERR_UNSUPPORTED,
                     "\"head_dim\" is %lld, but must be even, and all heads at most 2^24 wide",
                     (long long)c->head_dim);
     }
     if (c->layers <= MAX_LAYERS) return TESS_OK;
-    return refuse(TESS_ERR_UNSUPPORTED, "num_hidden_layers", field(root, "num_hidden_layers"),
-                  "but must be at most 65536");
+    return llama_refuse(TESS_ERR_UNSUPPORTED, root, "num_hidden_layers",
+                        "but must be at most 65536");
 }
 
 static tess_status read_embedding(llama_config *c, const json_t *root) {
-    const json_t *tied = field(root, "tie_word_embeddings"), *pad = field(root, "pad_token_id");
-    c->tied = json_is_true(tied);
-    if (!c->tied && !is_off(tied)) {
-        return refuse(TESS_ERR_CORRUPT, "tie_word_embeddings", tied, "but must be true or false");
-    }
+    TRY(llama_read_switch(root, "tie_word_embeddings", &c->tied));
+    const json_t *pad = llama_field(root, "pad_token_id");
     if (!pad) return TESS_OK;
     const double id = json_number_value(pad);
     if (!json_is_number(pad) || id != floor(id) || id < -(double)c->vocab ||
         id >= (double)c->vocab) {
-        return refuse(TESS_ERR_CORRUPT, "pad_token_id", pad, "which is not in the vocabulary");
+        return llama_refuse(TESS_ERR_CORRUPT, root, "pad_token_id",
+                            "which is not in the vocabulary");
     }
     c->pad_token = ((int64_t)id + c->vocab) % c->vocab;
     return TESS_OK;
 }
 
-static tess_status read_rope_scaling(llama_config *c, const json_t *root, const json_t *rope) {
-    const char *key = field(rope, "rope_type") ? "rope_type" : "type";
-    const json_t *type = field(rope, key);
-    if (is_word(type, "default") || (!type && !field(rope, "factor"))) return TESS_OK;
-    if (!is_word(type, "linear") && !is_word(type, "llama3")) {
-        return refuse(TESS_ERR_UNSUPPORTED, key, type,
-                      "but only \"default\", \"linear\" and \"llama3\" are supported");
+static tess_status read_activation(llama_config *c, const json_t *root) {
+    static const struct {
+        const char *name;
+        tess_activation function;
+    } known[] = {{"silu", TESS_SILU},           {"swish", TESS_SILU},
+                 {"gelu", TESS_GELU},           {"gelu_python", TESS_GELU},
+                 {"gelu_new", TESS_GELU_TANH},  {"gelu_pytorch_tanh", TESS_GELU_TANH},
+                 {"gelu_fast", TESS_GELU_TANH}, {"gelu_accurate", TESS_GELU_TANH}};
+    const char *key = c->family->reads & LLAMA_READS_GEMMA ? "hidden_activation" : "hidden_act";
+    for (int i = 0; i < COUNT(known); i++) {
+        c->activation = known[i].function;
+        if (!llama_field(root, key) || llama_field_is(root, key, known[i].name)) return TESS_OK;
     }
-    c->rope_factor = 0;
-    TRY(read_positive(rope, "factor", &c->rope_factor));
-    if (is_word(type, "linear")) return TESS_OK;
-    c->rope_context = json_number_value(field(root, "max_position_embeddings"));
-    const char *original = "original_max_position_embeddings";
-    TRY(read_positive(field(root, original) ? root : rope, original, &c->rope_context));
-    TRY(read_positive(rope, "low_freq_factor", &c->rope_low));
-    TRY(read_positive(rope, "high_freq_factor", &c->rope_high));
-    if (c->rope_high > c->rope_low) return TESS_OK;
-    return FAIL(TESS_ERR_CORRUPT, "\"high_freq_factor\" must be above \"low_freq_factor\"");
+    return llama_refuse(TESS_ERR_UNSUPPORTED, root, key,
+                        "but only SiLU, GELU and its tanh form are supported");
 }
 
-/* transformers 4 writes "rope_theta" beside "rope_scaling"; 5 puts all in "rope_parameters", and
- * passes over that where "rope_scaling" has anything in it. */
-static tess_status read_rope(llama_config *c, const json_t *root) {
-    const json_t *older = field(root, "rope_scaling"), *newer = field(root, "rope_parameters");
-    const bool scaled = json_is_object(older) ? json_object_size(older) > 0 : older != NULL;
-    const char *key = scaled ? "rope_scaling" : "rope_parameters", *name;
-    json_t *rope = field(root, key), *value;
-    if (rope && !json_is_object(rope)) {
-        return refuse(TESS_ERR_CORRUPT, key, rope, "but must be an object or null");
+static tess_status read_family_keys(llama_config *c, const json_t *root) {
+    const unsigned reads = c->family->reads;
+    c->attention_scale = 1 / sqrt((double)c->head_dim);
+    if (reads & LLAMA_READS_ATTENTION_BIAS) {
+        TRY(llama_read_switch(root, "attention_bias", &c->attention_bias));
     }
-    json_object_foreach(rope, name, value) {
-        if (!field(value, "rope_theta") && !field(value, "rope_type")) continue;
-        return FAIL(TESS_ERR_UNSUPPORTED, "\"%s\" is given by layer type (\"%s\")", key, name);
+    if (reads & LLAMA_READS_MLP_BIAS) TRY(llama_read_switch(root, "mlp_bias", &c->mlp_bias));
+    if (reads & LLAMA_READS_MULTIPLIERS) {
+        TRY(llama_read_positive(root, "embedding_multiplier", &c->embedding_scale));
+        TRY(llama_read_positive(root, "residual_multiplier", &c->residual_scale));
+        TRY(llama_read_positive(root, "attention_multiplier", &c->attention_scale));
+        TRY(llama_read_positive(root, "logits_scaling", &c->logit_divisor));
     }
-    const json_t *const places[] = {root, rope};
-    for (int i = 0; i < COUNT(places); i++) {
-        TRY(read_positive(places[i], "rope_theta", &c->rope_theta));
-        const json_t *partial = field(places[i], "partial_rotary_factor");
-        if (partial && json_number_value(partial) != 1) {
-            return refuse(TESS_ERR_UNSUPPORTED, "partial_rotary_factor", partial,
-                          "but only 1 is supported");
+    if (reads & LLAMA_READS_GEMMA) {
+        double scalar = 0;
+        TRY(llama_read_positive(root, "query_pre_attn_scalar", &scalar));
+        TRY(llama_read_switch(root, "use_bidirectional_attention", &c->bidirectional));
+        c->attention_scale = 1 / sqrt(scalar);
+        c->embedding_scale = sqrt((double)c->hidden);
+    }
+    c->bidirectional |= json_is_false(llama_field(root, "is_causal"));
+    return TESS_OK;
+}
+
+static tess_status read_unrotated(llama_config *c, const json_t *root) {
+    if (!(c->family->reads & LLAMA_READS_NO_ROPE_LAYERS)) return TESS_OK;
+    const json_t *list = llama_field(root, "no_rope_layers");
+    int64_t interval = 0;
+    if (!list) TRY(llama_read_extent(root, "no_rope_layer_interval", &interval));
+    for (int64_t i = 0; i < c->layers; i++) {
+        const json_t *rotates = json_array_get(list, i);
+        if (list && !json_is_number(rotates) && !json_is_boolean(rotates)) {
+            return llama_refuse(TESS_ERR_CORRUPT, root, "no_rope_layers",
+                                "but must list 0 or 1 for each layer");
         }
+        const bool plain =
+            list ? !json_is_true(rotates) && !json_number_value(rotates) : (i + 1) % interval == 0;
+        if (plain) c->kinds[i] |= LLAMA_UNROTATED;
     }
-    const json_t *theta = field(newer, "rope_theta");
-    if (theta && json_number_value(theta) != c->rope_theta) {
-        return FAIL(TESS_ERR_CORRUPT,
-                    "\"rope_parameters\" has a \"rope_theta\" of %g, but beside \"rope_scaling\" "
-                    "transformers takes %g; put all in \"rope_parameters\"",
-                    json_number_value(theta), c->rope_theta);
-    }
-    return tess_error_wrap(read_rope_scaling(c, root, rope), "in \"%s\"", key);
+    return TESS_OK;
 }
 
-static tess_status read_fields(llama_config *c, const json_t *root) {
-    TRY(check_supported(root));
+static tess_status read_layer_types(llama_config *c, const json_t *root) {
+    const json_t *list = llama_field(root, "layer_types");
+    bool good = json_array_size(list) == (size_t)c->layers;
+    for (int64_t i = 0; good && i < c->layers; i++) {
+        const char *type = json_string_value(json_array_get(list, i));
+        if (type && strcmp(type, "sliding_attention") == 0) c->kinds[i] |= LLAMA_WINDOWED;
+        good = c->kinds[i] & LLAMA_WINDOWED || (type && strcmp(type, "full_attention") == 0);
+    }
+    if (good) return TESS_OK;
+    return llama_refuse(TESS_ERR_UNSUPPORTED, root, "layer_types",
+                        "but must list \"full_attention\" or \"sliding_attention\" for each layer");
+}
+
+static tess_status choose_windowed(llama_config *c, const json_t *root, bool used) {
+    const llama_windows rule = c->family->windows;
+    if (rule > LLAMA_ALL_WINDOWS && llama_field(root, "layer_types")) {
+        return read_layer_types(c, root);
+    }
+    int64_t number = 0;
+    if (rule == LLAMA_PATTERN_WINDOWS) {
+        TRY(llama_read_extent(root, "sliding_window_pattern", &number));
+    } else if (rule == LLAMA_LATE_WINDOWS && !llama_field_is_off(root, "max_window_layers")) {
+        TRY(llama_read_extent(root, "max_window_layers", &number));
+    }
+    for (int64_t i = 0; i < c->layers; i++) {
+        const bool windowed = rule == LLAMA_PATTERN_WINDOWS     ? (i + 1) % number
+                              : rule == LLAMA_UNROTATED_WINDOWS ? used && c->kinds[i]
+                                                                : used && i >= number;
+        if (windowed) c->kinds[i] |= LLAMA_WINDOWED;
+    }
+    return TESS_OK;
+}
+
+static tess_status read_windows(llama_config *c, const json_t *root) {
+    const llama_windows rule = c->family->windows;
+    bool allowed = true;
+    if (rule == LLAMA_LATE_WINDOWS || rule == LLAMA_UNROTATED_WINDOWS) {
+        TRY(llama_read_switch(root, "use_sliding_window", &allowed));
+    }
+    TRY(choose_windowed(c, root, allowed && !llama_field_is_off(root, "sliding_window")));
+    bool any = false;
+    for (int64_t i = 0; i < c->layers; i++) any |= c->kinds[i] & LLAMA_WINDOWED;
+    if (!any) return TESS_OK;
+    if (!allowed && rule == LLAMA_LATE_WINDOWS) {
+        return FAIL(TESS_ERR_CORRUPT,
+                    "\"layer_types\" has sliding layers, but \"use_sliding_window\" is not set");
+    }
+    TRY(llama_read_extent(root, "sliding_window", &c->window));
+    /* Each of transformers' two ways to look ahead has its own idea of the window. */
+    if (json_is_true(llama_field(root, "use_bidirectional_attention")) && c->bidirectional) {
+        c->window = c->window / 2 + 1;
+    } else if (c->bidirectional) {
+        c->window++;
+    }
+    return TESS_OK;
+}
+
+static tess_status read_fields(llama_config *c, json_t *root) {
+    TRY(find_family(c, root));
+    TRY(add_defaults(root, c->family));
+    TRY(check_supported(c, root));
     TRY(read_shape(c, root));
     TRY(read_embedding(c, root));
-    TRY(read_positive(root, "rms_norm_eps", &c->norm_eps));
-    TRY(read_positive(root, "initializer_range", &c->init_deviation));
-    return read_rope(c, root);
+    TRY(read_activation(c, root));
+    TRY(read_family_keys(c, root));
+    TRY(llama_read_positive(root, "rms_norm_eps", &c->norm_eps));
+    TRY(llama_read_positive(root, "initializer_range", &c->init_deviation));
+    c->kinds = calloc(c->layers, sizeof *c->kinds);
+    if (!c->kinds) return FAIL(TESS_ERR_MEMORY, "out of memory");
+    TRY(read_unrotated(c, root));
+    TRY(read_windows(c, root));
+    return llama_read_rope(c, root);
 }
 
 static tess_status load_json(const char *text, json_t **root) {
@@ -199,8 +242,9 @@ static tess_status parse(llama_config *config, const char *text) {
     *config = (llama_config){.pad_token = -1,
                              .norm_eps = 1e-6,
                              .init_deviation = 0.02,
-                             .rope_theta = 10000,
-                             .rope_factor = 1,
+                             .embedding_scale = 1,
+                             .residual_scale = 1,
+                             .logit_divisor = 1,
                              .text = strdup(text)};
     if (!config->text) return FAIL(TESS_ERR_MEMORY, "out of memory");
     json_t *root = NULL;
@@ -258,11 +302,24 @@ tess_status llama_config_untie(llama_config *config) {
 }
 
 void llama_config_release(llama_config *config) {
+    for (int i = 0; i < COUNT(config->rope); i++) {
+        free((void *)config->rope[i].short_factors);
+        free((void *)config->rope[i].long_factors);
+    }
+    free(config->kinds);
     free(config->text);
-    config->text = NULL;
+    *config = (llama_config){0};
+}
+
+static bool same_scaling(const tess_rope_opts *a, const tess_rope_opts *b) {
+    if (memcmp(a, b, offsetof(tess_rope_opts, short_factors)) != 0) return false;
+    const size_t bytes = a->dims / 2 * sizeof(double);
+    return !a->short_factors || (memcmp(a->short_factors, b->short_factors, bytes) == 0 &&
+                                 memcmp(a->long_factors, b->long_factors, bytes) == 0);
 }
 
 const char *llama_config_difference(const llama_config *a, const llama_config *b) {
+    if (a->family != b->family) return "model_type";
     if (a->hidden != b->hidden) return "hidden_size";
     if (a->ffn != b->ffn) return "intermediate_size";
     if (a->layers != b->layers) return "num_hidden_layers";
@@ -273,28 +330,25 @@ const char *llama_config_difference(const llama_config *a, const llama_config *b
     if (a->tied != b->tied) return "tie_word_embeddings";
     if (a->pad_token != b->pad_token) return "pad_token_id";
     if (a->norm_eps != b->norm_eps) return "rms_norm_eps";
-    if (a->rope_theta != b->rope_theta) return "rope_theta";
-    const bool same_scaling = a->rope_factor == b->rope_factor && a->rope_low == b->rope_low &&
-                              a->rope_high == b->rope_high && a->rope_context == b->rope_context;
-    return same_scaling ? NULL : "rope_scaling";
-}
-
-static double rope_frequency(const llama_config *c, int64_t pair) {
-    const double plain = pow(c->rope_theta, -2.0 * (double)pair / (double)c->head_dim);
-    if (c->rope_context == 0) return plain / c->rope_factor;
-    const double turns = c->rope_context * plain / (2 * M_PI);
-    const double kept = fmin(1, fmax(0, (turns - c->rope_low) / (c->rope_high - c->rope_low)));
-    return plain * (kept + (1 - kept) / c->rope_factor);
-}
-
-void llama_config_rope_table(const llama_config *config, int64_t seq, float *table) {
-    const int64_t half = config->head_dim / 2;
-    for (int64_t pair = 0; pair < half; pair++) {
-        /* Angles are rounded to f32, as they were when the model was pretrained. */
-        const float frequency = (float)rope_frequency(config, pair);
-        for (int64_t t = 0; t < seq; t++) {
-            table[2 * half * t + pair] = cosf((float)t * frequency);
-            table[2 * half * t + half + pair] = sinf((float)t * frequency);
-        }
+    if (a->activation != b->activation) return "hidden_act";
+    if (a->attention_bias != b->attention_bias) return "attention_bias";
+    if (a->mlp_bias != b->mlp_bias) return "mlp_bias";
+    if (a->bidirectional != b->bidirectional) return "is_causal";
+    if (a->window != b->window) return "sliding_window";
+    for (int64_t i = 0; i < a->layers; i++) {
+        const int kinds = a->kinds[i] ^ b->kinds[i];
+        if (kinds) return kinds & LLAMA_UNROTATED ? "no_rope_layers" : "layer_types";
     }
+    if (a->embedding_scale != b->embedding_scale) return "embedding_multiplier";
+    if (a->residual_scale != b->residual_scale) return "residual_multiplier";
+    if (a->logit_divisor != b->logit_divisor) return "logits_scaling";
+    if (a->attention_scale != b->attention_scale) {
+        return a->family->reads & LLAMA_READS_GEMMA ? "query_pre_attn_scalar"
+                                                    : "attention_multiplier";
+    }
+    for (int i = 0; i < COUNT(a->rope); i++) {
+        if (a->rope[i].theta != b->rope[i].theta) return "rope_theta";
+        if (!same_scaling(&a->rope[i], &b->rope[i])) return "rope_scaling";
+    }
+    return NULL;
 }

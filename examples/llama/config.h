@@ -1,19 +1,28 @@
-/* A Llama's shape and constants, from a Hugging Face config.json. */
+/* A model's shape and constants, from a Hugging Face config.json. */
 #ifndef LLAMA_CONFIG_H
 #define LLAMA_CONFIG_H
 
-#include <tessera/base.h>
+#include "families.h"
+
+#include <tessera/nn.h>
+
+/* No extent may pass this, so products of a few extents stay far below 2^63. */
+enum { LLAMA_MAX_EXTENT = 1 << 24 };
+
+/* The kind of a layer is a sum of these. */
+enum { LLAMA_WINDOWED = 1, LLAMA_UNROTATED = 2, LLAMA_LAYER_KINDS = 4 };
 
 typedef struct llama_config {
+    const llama_family *family;
     int64_t hidden, ffn, layers, heads, kv_heads, head_dim, vocab;
     int64_t pad_token; /* its embedding gets no gradient from look-ups; -1 if there is none */
+    int64_t window;    /* 0 if no layer has one */
+    uint8_t *kinds;    /* of each layer */
     double norm_eps, init_deviation;
-    /* RoPE's frequencies are divided by `rope_factor`: all of them or, with Llama 3's scaling,
-     * those that turn fewer than `rope_low` times in `rope_context` positions, and in part those
-     * that turn up to `rope_high` times. */
-    double rope_theta, rope_factor, rope_low, rope_high;
-    double rope_context; /* 0 without Llama 3's scaling */
-    bool tied;
+    double embedding_scale, residual_scale, attention_scale, logit_divisor;
+    tess_activation activation;
+    tess_rope_opts rope[2]; /* the second is the windowed layers', if its struct_size is set */
+    bool tied, attention_bias, mlp_bias, bidirectional;
     char *text; /* the JSON, which checkpoints carry along */
 } llama_config;
 
@@ -32,8 +41,5 @@ void llama_config_release(llama_config *config);
 
 /* The name of a field in which the two describe different models, or NULL. */
 const char *llama_config_difference(const llama_config *a, const llama_config *b);
-
-/* Fills the table of llama_rope_args, in host memory. */
-void llama_config_rope_table(const llama_config *config, int64_t seq, float *table);
 
 #endif

@@ -1,6 +1,6 @@
 /* tessera-llama: trains a Hugging Face Llama with FSDP and tensor parallelism.
  *
- * To read it, start with train.c (the loop), plan.c (what is cut how) and model.c (the network). */
+ * To read it, start with train.c (the loop), network.c (the layers) and families.c. */
 #include "estimate.h"
 #include "trainer.h"
 

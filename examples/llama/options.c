@@ -24,10 +24,12 @@ static const flag flags[] = {
     {"warmup", WHOLE, AT(warmup), "N", "0", "raise the rate linearly over the first N steps"},
     {"decay-steps", WHOLE, AT(decay_steps), "N", NULL, "then lower it on a cosine until step N"},
     {"min-lr", REAL, AT(min_lr), "X", "0", "the rate at which the cosine ends"},
-    {"weight-decay", REAL, AT(weight_decay), "X", "0.1", "of matrices; norm weights have none"},
+    {"weight-decay", REAL, AT(weight_decay), "X", "0.1", "of matrices; norms and biases have none"},
     {"clip", REAL, AT(clip), "X", "1", "the largest gradient norm; 0 never clips"},
     {"dtype", CHOICE, AT(dtype), "f32|bf16", "f32", "of compute; master weights stay f32"},
     {"device", CHOICE, AT(device), "cpu|cuda", "cpu", "the back end"},
+    {"fast-attention", SWITCH, AT(fast_attention), "", NULL,
+     "on CUDA, a faster backward that does not repeat bit for bit"},
     {"recompute", SWITCH, AT(recompute), "", NULL, "keep only each layer's input for backward"},
     {.name = "Parallelism (ranks = replicate x dp x tp)"},
     {"dp", POSITIVE, AT(dp), "N", "1", "data-parallel ranks that shard the model"},
@@ -94,7 +96,7 @@ tess_status llama_options_parse(llama_options *options, int argc, char **argv) {
 
 void llama_options_help(FILE *out) {
     fputs("Usage: [mpirun -n RANKS] tessera-llama --model DIR --data FILE [OPTION...]\n"
-          "Trains a Llama with FSDP and tensor parallelism.\n",
+          "Trains a Llama, or a model of a related family, with FSDP and tensor parallelism.\n",
           out);
     flags_print_help(flags, COUNT(flags), out);
     fputs("\nExit status: 0 success, 1 failure, 2 wrong usage.\n", out);

@@ -19,7 +19,7 @@ typedef struct llama_options {
     int64_t val_every, val_batches, save_every, keep, log_every, sample;
     double lr, min_lr, weight_decay, clip, temperature;
     int data_format, dtype, device, storage, strategy; /* of the enums above */
-    bool sequence_parallel, recompute, offload, json, plan, help, version;
+    bool sequence_parallel, fast_attention, recompute, offload, json, plan, help, version;
 } llama_options;
 
 /* Fills all of `options`, also on failure, when the message says what is wrong with the usage. */

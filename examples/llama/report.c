@@ -11,6 +11,12 @@ static double now(void) {
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
+static llama_traffic traffic_so_far(const llama_trainer *t) {
+    tess_model_info info = TESS_MODEL_INFO;
+    tess_model_describe(t->model, &info);
+    return (llama_traffic){info.replicate_bytes, info.dp_bytes, info.tp_bytes};
+}
+
 llama_meter llama_meter_start(const llama_trainer *t) {
     tess_context_reset_peaks(t->context);
     return (llama_meter){.first_step = t->step, .run_started = now(), .stats = TESS_STATS};
@@ -18,7 +24,7 @@ llama_meter llama_meter_start(const llama_trainer *t) {
 
 void llama_meter_begin_step(llama_meter *meter, const llama_trainer *t) {
     meter->step_started = now();
-    meter->traffic = llama_parallel_traffic(&t->parallel);
+    meter->traffic = traffic_so_far(t);
     tess_context_stats(t->context, &meter->stats);
 }
 
@@ -42,7 +48,7 @@ tess_status llama_meter_end_step(llama_meter *meter, const llama_trainer *t, lla
     record->host_peak_bytes = (int64_t)most[HOST];
     record->allocations = (int64_t)most[ALLOCATIONS];
 
-    const llama_traffic total = llama_parallel_traffic(&t->parallel), before = meter->traffic;
+    const llama_traffic total = traffic_so_far(t), before = meter->traffic;
     record->traffic = (llama_traffic){total.replicate - before.replicate, total.dp - before.dp,
                                       total.tp - before.tp};
     const double ended = now();
@@ -88,11 +94,8 @@ llama_text llama_format_bytes(int64_t bytes) {
     return out;
 }
 
-llama_text llama_format_params(const llama_params *params, bool tied) {
-    double count = 0;
-    for (int64_t i = 0; i < params->count - tied; i++) {
-        count += (double)tess_shape_numel(&params->list[i].shape);
-    }
+llama_text llama_format_params(int64_t numel) {
+    const double count = (double)numel;
     llama_text out;
     snprintf(out.text, sizeof out.text, "%.2f %s parameters", count / (count < 1e9 ? 1e6 : 1e9),
              count < 1e9 ? "M" : "B");
@@ -109,11 +112,15 @@ static llama_text format_duration(double seconds) {
 
 void llama_report_start(const llama_trainer *t) {
     const llama_options *o = t->options;
+    tess_model_info info = TESS_MODEL_INFO;
+    tess_model_describe(t->model, &info);
+    if (info.warning) llama_warn(t, "%s", info.warning);
+    if (t->config.bidirectional) llama_warn(t, "the config lets each token see its own target");
     if (o->json) return;
-    llama_note(t, "%s in %s on replicate %lld x dp %lld x tp %lld; %s",
-               llama_format_params(&t->parallel.params, t->config.tied).text,
-               tess_dtype_name(t->parallel.sizes.dtype), (long long)o->replicate, (long long)o->dp,
-               (long long)o->tp, tess_context_describe(t->context));
+    llama_note(t, "%s in %s on replicate %lld x dp %lld x tp %lld; %s; attention: %s",
+               llama_format_params(info.param_numel).text, tess_dtype_name(llama_compute_dtype(o)),
+               (long long)o->replicate, (long long)o->dp, (long long)o->tp,
+               tess_context_describe(t->context), info.attention);
     if (o->data) {
         llama_note(t, "%s: %lld tokens (%s), %lld x %lld a step", o->data,
                    (long long)t->data.tokens, t->data.format, (long long)o->batch,

@@ -4,6 +4,11 @@
 
 #include "trainer.h"
 
+/* The bytes that a rank has received along each axis. */
+typedef struct llama_traffic {
+    int64_t replicate, dp, tp;
+} llama_traffic;
+
 /* One step's results. */
 typedef struct llama_record {
     int64_t step;
@@ -54,6 +59,6 @@ typedef struct llama_text {
 llama_text llama_format_bytes(int64_t bytes);
 
 /* Such as "8.03 B parameters". */
-llama_text llama_format_params(const llama_params *params, bool tied);
+llama_text llama_format_params(int64_t numel);
 
 #endif

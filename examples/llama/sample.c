@@ -29,16 +29,6 @@ tess_status llama_sample_check(const llama_options *options, const llama_config 
     return TESS_OK;
 }
 
-/* The logits of the whole vocabulary, from the TP ranks' pieces of them. */
-static tess_status read_logits(const llama_trainer *t, double *logits) {
-    const llama_sizes *sizes = &t->parallel.sizes;
-    float piece[BYTE_VALUES];
-    TRY(tess_op_download(t->model.stream, piece, t->model.buffers.logits,
-                         sizes->vocab * tess_dtype_bytes(sizes->dtype)));
-    TRY(tess_host_cast(logits + sizes->first_vocab, TESS_F64, piece, sizes->dtype, sizes->vocab));
-    return tess_group_host_all_reduce(t->parallel.tp_group, logits, BYTE_VALUES, TESS_SUM);
-}
-
 /* The largest logit after adding Gumbel noise is a draw from their softmax. */
 static uint8_t draw(const double *logits, int64_t vocab, double temperature, unsigned short *rng) {
     int64_t best = 0;
@@ -55,15 +45,15 @@ static uint8_t draw(const double *logits, int64_t vocab, double temperature, uns
 
 static tess_status generate(llama_trainer *t, uint8_t *text, int64_t length, int64_t total) {
     const llama_options *o = t->options;
-    const bool computes = tess_group_rank(t->parallel.data_group) == 0;
+    const tess_batch batch =
+        TESS_BATCH(.samples = tess_model_share(t->model, 1, NULL), .ids = t->inputs);
     unsigned short rng[3] = {0x330E, (unsigned short)o->seed, (unsigned short)(o->seed >> 16)};
     for (; length < total; length++) {
         const int64_t window = min64(length, o->seq);
-        for (int64_t i = 0; i < window; i++) t->model.inputs[i] = text[length - window + i];
-        TRY(llama_model_upload(&t->model));
-        TRY(llama_model_predict(&t->model, computes, window - 1));
+        for (int64_t i = 0; i < window * batch.samples; i++)
+            t->inputs[i] = text[length - window + i];
         double logits[BYTE_VALUES] = {0};
-        TRY(computes ? read_logits(t, logits) : tess_stream_sync(t->model.stream));
+        TRY(tess_model_predict(t->model, &batch, window - 1, logits));
         text[length] = draw(logits, t->config.vocab, o->temperature, rng);
     }
     return TESS_OK;

@@ -14,11 +14,11 @@ static tess_status compare_configs(const llama_trainer *t, bool with_tying) {
     if (!t->resumed || !t->options->model) return TESS_OK;
     llama_config saved = {0};
     const tess_status status = llama_config_load(&saved, t->resumed->path);
+    if (!with_tying) saved.tied = t->config.tied;
+    const char *difference = status == TESS_OK ? llama_config_difference(&t->config, &saved) : NULL;
     llama_config_release(&saved);
     if (status == TESS_ERR_NOT_FOUND) return TESS_OK; /* PyTorch stores none */
     TRY(status);
-    if (!with_tying) saved.tied = t->config.tied;
-    const char *difference = llama_config_difference(&t->config, &saved);
     if (!difference) return TESS_OK;
     return FAIL(TESS_ERR_MISMATCH, "%s is of another model than %s: their \"%s\" differ",
                 t->resumed->path, t->options->model, difference);
@@ -74,40 +74,68 @@ static void warn_of_unused_files(const llama_trainer *t) {
     }
 }
 
-static tess_status check_memory(const llama_trainer *t) {
+static tess_status create_mesh(llama_trainer *t) {
+    const llama_options *o = t->options;
+    const int64_t ranks = o->replicate * o->dp * o->tp;
+    if (ranks != tess_context_size(t->context)) {
+        return FAIL(TESS_ERR_ARGUMENT,
+                    "the mesh of --replicate %lld x --dp %lld x --tp %lld has %lld ranks, but the "
+                    "job has %d; change those flags, or launch with mpirun -n %lld",
+                    (long long)o->replicate, (long long)o->dp, (long long)o->tp, (long long)ranks,
+                    tess_context_size(t->context), (long long)ranks);
+    }
+    tess_axis axes[3];
+    const int32_t axis_count = llama_network_axes(o, axes);
+    return tess_mesh_create(t->context, axes, axis_count, NULL, &t->mesh);
+}
+
+static tess_status build_model(llama_trainer *t, llama_network *network) {
+    const llama_options *o = t->options;
     int64_t device = 0, host = 0;
-    const int64_t tp_rank = tess_group_rank(t->parallel.tp_group);
-    TRY(tess_group_agree(t->everyone,
-                         llama_estimate_memory(t->options, &t->config, tp_rank, &device, &host)));
-    return tess_error_wrap(tess_memory_check(t->context, device, host),
-                           "the model does not fit (see --plan)");
+    const int64_t tp_rank = tess_context_rank(t->context) % o->tp;
+    TRY(tess_group_agree(t->everyone, llama_network_create(network, &t->config, o)));
+    TRY(tess_group_agree(t->everyone, llama_estimate_memory(o, network, tp_rank, &device, &host)));
+    TRY(tess_error_wrap(tess_memory_check(t->context, device, host),
+                        "the model does not fit (see --plan)"));
+    TRY(tess_model_create(t->mesh, network->layers, network->count, &network->opts, &t->model));
+    const int64_t tokens = tess_model_share(t->model, o->batch, NULL) * o->seq;
+    t->inputs = calloc(2 * tokens + 1, sizeof *t->inputs);
+    if (t->inputs) t->targets = t->inputs + tokens;
+    return tess_group_agree(t->everyone,
+                            t->inputs ? TESS_OK : FAIL(TESS_ERR_MEMORY, "out of memory"));
+}
+
+static tess_status create_model(llama_trainer *t) {
+    llama_network network = {0};
+    const tess_status status = build_model(t, &network);
+    llama_network_release(&network);
+    return status;
 }
 
 static tess_status create_optimizer(llama_trainer *t) {
     const llama_options *o = t->options;
+    const llama_config *c = &t->config;
+    const bool biases = c->attention_bias || c->mlp_bias || c->family->qkv_bias;
     const tess_optim_group groups[] = {
+        TESS_OPTIM_GROUP(.lr = o->lr, .beta2 = 0.95, .pattern = "*.bias"),
         TESS_OPTIM_GROUP(.lr = o->lr, .beta2 = 0.95, .pattern = "*norm.weight"),
         TESS_OPTIM_GROUP(.lr = o->lr, .weight_decay = o->weight_decay, .beta2 = 0.95)};
     const tess_optim_opts opts = TESS_OPTIM_OPTS(.max_norm = o->clip);
-    return tess_optim_create(t->parallel.fsdp, groups, COUNT(groups), &opts, &t->optim);
+    return tess_optim_create(tess_model_fsdp(t->model), groups + !biases, COUNT(groups) - !biases,
+                             &opts, &t->optim);
 }
 
 tess_status llama_trainer_create(llama_trainer *t, tess_context *context,
                                  const llama_options *options) {
     *t = (llama_trainer){options, context, tess_context_group(context), .saving_step = -1,
                          .saved_step = -1};
-    const llama_kernels *kernels = llama_kernels_for(options);
-    if (!kernels) return FAIL(TESS_ERR_UNSUPPORTED, "this build has no CUDA kernels");
-    TRY(llama_parallel_join(&t->parallel, context, options));
+    TRY(create_mesh(t));
     TRY(llama_checkpoints_find(t));
     TRY(tess_group_agree(t->everyone, read_config(t)));
     TRY(llama_weights_find(t));
     TRY(tess_group_agree(t->everyone, read_inputs(t)));
-    TRY(check_memory(t));
 
-    TRY(llama_parallel_shard(&t->parallel, &t->config, options));
-    TRY(tess_group_agree(t->everyone,
-                         llama_model_create(&t->model, &t->config, &t->parallel, kernels)));
+    TRY(create_model(t));
     TRY(create_optimizer(t));
     if (!t->resumed) TRY(llama_weights_init(t));
     TRY(llama_checkpoints_open(t));
@@ -121,8 +149,9 @@ void llama_trainer_release(llama_trainer *t) {
     tess_state_dict_release(&t->state);
     tess_found_checkpoint_release(&t->resumed);
     tess_optim_release(&t->optim);
-    llama_model_release(&t->model);
-    llama_parallel_release(&t->parallel);
+    tess_model_release(&t->model);
+    tess_mesh_release(&t->mesh);
+    free(t->inputs);
     llama_data_close(&t->val_data);
     llama_data_close(&t->data);
     llama_config_release(&t->config);

@@ -28,55 +28,31 @@ static double learning_rate(const llama_options *o, int64_t step) {
     return o->min_lr + (o->lr - o->min_lr) * (1 + cos(M_PI * progress)) / 2;
 }
 
-/* Which samples of a batch are this rank's. */
-static llama_range my_samples(const llama_trainer *t) {
-    const tess_group *group = t->parallel.data_group;
-    return even_share(t->options->batch, tess_group_size(group), tess_group_rank(group));
-}
-
-static tess_status read_batch(llama_trainer *t, const llama_data *data, int64_t first_sample) {
-    const llama_range mine = my_samples(t);
-    return tess_group_agree(t->everyone,
-                            llama_data_read(data, first_sample + mine.first, mine.count,
-                                            t->model.inputs, t->model.targets));
-}
-
-/* Enqueues the batch that was read, in micro-batches. Its loss is the mean over all its tokens. */
-static tess_status run_batch(llama_trainer *t, bool learning) {
-    const llama_parallel *p = &t->parallel;
-    const int64_t samples = my_samples(t).count, passes = t->options->accumulate;
-    const tess_tensor targets = llama_model_targets(&t->model, samples);
-    TRY(llama_model_upload(&t->model));
-    TRY(tess_tp_loss_begin(p->loss, &targets, 1));
-    for (int64_t pass = 0; pass < passes; pass++) {
-        const llama_range micro_batch = even_share(samples, passes, pass);
-        if (learning) {
-            /* Gradients add up in their shards, and cross to the replicas only once. */
-            const bool last = pass == passes - 1;
-            TRY(tess_fsdp_set_grad_sync(p->fsdp, NULL, last ? TESS_SYNC_ALL : TESS_SYNC_SHARDS));
-            TRY(tess_fsdp_set_last_backward(p->fsdp, last));
-            TRY(llama_model_learn(&t->model, micro_batch));
-        } else {
-            TRY(llama_model_evaluate(&t->model, micro_batch));
-        }
-    }
-    return tess_tp_loss_end(p->loss);
+/* Reads this rank's share of the batch that starts at `first_sample`. */
+static tess_status read_batch(llama_trainer *t, const llama_data *data, int64_t first_sample,
+                              tess_batch *batch) {
+    int64_t first = 0;
+    const int64_t samples = tess_model_share(t->model, t->options->batch, &first);
+    *batch = (tess_batch)TESS_BATCH(.samples = samples, .ids = t->inputs, .targets = t->targets);
+    return tess_group_agree(
+        t->everyone, llama_data_read(data, first_sample + first, samples, t->inputs, t->targets));
 }
 
 static tess_status train_step(llama_trainer *t, llama_record *record) {
     const llama_options *o = t->options;
     const int64_t first_sample = ceil_div(t->position, o->seq);
-    TRY(read_batch(t, &t->data, first_sample));
+    tess_batch batch;
+    TRY(read_batch(t, &t->data, first_sample, &batch));
     t->position = (first_sample + o->batch) * o->seq;
     record->step = ++t->step;
     record->lr = learning_rate(o, t->step);
 
     t->unagreed = true;
-    TRY(run_batch(t, true));
+    TRY(tess_model_train(t->model, &batch));
     TRY(tess_optim_set_lr(t->optim, TESS_ALL_GROUPS, record->lr));
     TRY(tess_optim_step(t->optim));
     /* The whole step is enqueued; only here does the host wait for the device. */
-    TRY(tess_tp_loss_read(t->parallel.loss, &record->loss, NULL));
+    TRY(tess_model_loss(t->model, &record->loss, NULL));
     TRY(tess_optim_result(t->optim, &record->grad_norm, &record->skipped));
     t->unagreed = false;
     return TESS_OK;
@@ -86,10 +62,11 @@ static tess_status validate(llama_trainer *t, llama_record *record) {
     const llama_options *o = t->options;
     for (int64_t batch = 0; batch < o->val_batches; batch++) {
         double loss = 0;
-        TRY(read_batch(t, &t->val_data, batch * o->batch));
+        tess_batch samples;
+        TRY(read_batch(t, &t->val_data, batch * o->batch, &samples));
         t->unagreed = true;
-        TRY(run_batch(t, false));
-        TRY(tess_tp_loss_read(t->parallel.loss, &loss, NULL));
+        TRY(tess_model_evaluate(t->model, &samples));
+        TRY(tess_model_loss(t->model, &loss, NULL));
         t->unagreed = false;
         record->val_loss += loss / (double)o->val_batches;
     }

@@ -2,8 +2,9 @@
 #ifndef LLAMA_TRAINER_H
 #define LLAMA_TRAINER_H
 
+#include "common.h"
 #include "data.h"
-#include "model.h"
+#include "network.h"
 
 #include <limits.h>
 #include <tessera/checkpoint.h>
@@ -16,8 +17,9 @@ typedef struct llama_trainer {
     llama_config config;
     char *weights; /* where those of --model are; NULL if it has none, or on resume */
     llama_data data, val_data;
-    llama_parallel parallel;
-    llama_model model;
+    tess_mesh *mesh;
+    tess_model *model;
+    int32_t *inputs, *targets; /* this rank's samples of a step */
     tess_optim *optim;
     int64_t step;     /* steps done */
     int64_t position; /* tokens of `data` used; counted so that --batch and --seq may change */

@@ -6,7 +6,6 @@
 #include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
-#include <tessera/random.h>
 #include <tessera/state_dict.h>
 
 #define STORED(name) "model/" name
@@ -110,19 +109,6 @@ tess_status llama_weights_find(llama_trainer *t) {
     return path && t->config.tied ? untie_if_stored_apart(t, path) : TESS_OK;
 }
 
-static tess_status draw_weights(const llama_trainer *t) {
-    const llama_params *params = &t->parallel.params;
-    tess_rng rng = {.seed = (uint64_t)t->options->seed};
-    for (int64_t i = 0; i < params->count - t->config.tied; i++) {
-        const bool norm = params->list[i].shape.ndim == 1;
-        tess_param *param = NULL;
-        TRY(tess_fsdp_find_param(t->parallel.fsdp, params->list[i].name, &param));
-        TRY(tess_random_normal(t->model.stream, &rng, tess_param_shard(param), norm ? 1.0F : 0.0F,
-                               norm ? 0.0F : (float)t->config.init_deviation));
-    }
-    return TESS_OK;
-}
-
 static tess_status list_state(const llama_trainer *t, const char *path, bool with_optimizer,
                               stored_ends *ends, tess_state_dict **dict) {
     tess_reader *reader = NULL;
@@ -131,7 +117,7 @@ static tess_status list_state(const llama_trainer *t, const char *path, bool wit
     const bool only_head = ends->head && !ends->embedding;
     tess_reader_release(&reader);
     TRY(tess_state_dict_create(t->context, NULL, dict));
-    TRY(tess_fsdp_get_state_dict(t->parallel.fsdp, *dict));
+    TRY(tess_fsdp_get_state_dict(tess_model_fsdp(t->model), *dict));
     if (with_optimizer) TRY(tess_optim_get_state_dict(t->optim, *dict));
     if (!t->config.tied) return TESS_OK;
     /* Tied weights are stored under either name, or both. Keeps one that is there. */
@@ -170,8 +156,7 @@ static tess_status load_state(const llama_trainer *t, const char *path, bool wit
         tess_group_agree(t->everyone, list_state(t, path, with_optimizer, &ends, &dict));
     const char *slash = strrchr(ends.prefix, '/');
     snprintf(optim, sizeof optim, "optim/%s", slash ? slash + 1 : ends.prefix);
-    if (status == TESS_OK)
-        status = tess_checkpoint_load(t->parallel.mesh, dict, path, &opts, &report);
+    if (status == TESS_OK) status = tess_checkpoint_load(t->mesh, dict, path, &opts, &report);
     if (status == TESS_OK) status = check_leftovers(path, report);
     if (status == TESS_OK && with_optimizer)
         status = tess_optim_set_state_dict(t->optim, dict, &lax);
@@ -184,7 +169,7 @@ tess_status llama_weights_init(llama_trainer *t) {
     if (t->weights) return load_state(t, t->weights, false);
     llama_note(t, "%s has no weights: starting from random ones (--seed %lld)", t->options->model,
                (long long)t->options->seed);
-    return tess_group_agree(t->everyone, draw_weights(t));
+    return tess_group_agree(t->everyone, tess_model_init(t->model, (uint64_t)t->options->seed));
 }
 
 /* Reads the count called `name`, which PyTorch programs keep as a number or as a tensor. */

@@ -14,6 +14,8 @@
 #include <tessera/interop_cuda.h>
 #include <tessera/layout.h>
 #include <tessera/mesh.h>
+#include <tessera/model.h>
+#include <tessera/nn.h>
 #include <tessera/ops.h>
 #include <tessera/optim.h>
 #include <tessera/random.h>

@@ -125,7 +125,8 @@ typedef struct tess_tp_linear {
     int32_t reserved; /* 0 */
     /* Each row of `input`, `output` and their gradients, the last too, takes its width rounded up
      * to 16 bytes, which cuBLAS needs for its fast kernels. Shapes stay as they are. The padding
-     * may hold anything, and a result's may be overwritten. */
+     * may hold anything, and a result's may be overwritten. With `local` too, a column layer takes
+     * a weight that is not cut. */
     int64_t padded;
     /* With `padded`, a weight or weight_grad that is not so aligned passes through here, if there
      * is room for it. Device memory on 16 bytes, which means nothing between calls. */

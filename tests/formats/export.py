@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM
 
 ORACLE = Path(__file__).resolve().parents[1] / "oracle"
 sys.path.insert(0, str(ORACLE))
+from families import FAMILIES  # noqa: E402
 from torch_train import read_batch  # noqa: E402
 
 BATCH, SEQ, SAVED_STEP = 4, 16, 3
@@ -64,6 +65,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         check("tiny", ["--max-file-size=100KB"], Path(scratch))
         check("uneven", [], Path(scratch))
+        for family in FAMILIES:
+            check(f"families/{family}", [], Path(scratch))
 
 
 if __name__ == "__main__":

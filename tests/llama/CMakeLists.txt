@@ -2,27 +2,10 @@ if(NOT TARGET tessera-llama)
   return()
 endif()
 
-set(standin_ranks "")
-if(TARGET tessera_standin AND TARGET llama_cuda_kernels_standin)
-  set(standin_ranks 1)
-endif()
-
-tess_add_suite(llama_kernels SOURCES kernels.c RANKS 1 DELAYED_RANKS 1
-               STANDIN_RANKS ${standin_ranks} LIBRARIES llama_cpu_kernels)
-if(TESSERA_SANITIZE MATCHES thread)
-  # ThreadSanitizer cannot see OpenMP start and join a team, and the example does not annotate that.
-  set_property(TEST llama_kernels.delayed.1 APPEND PROPERTY ENVIRONMENT TESSERA_THREADS=1)
-endif()
-target_link_libraries(test_llama_kernels PRIVATE llama_cuda_kernels)
-if(standin_ranks)
-  target_link_libraries(test_llama_kernels_standin PRIVATE llama_cuda_kernels_standin)
-endif()
-
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
-if(standin_ranks)
+if(TARGET tessera_standin)
   add_executable(tessera-llama-standin ${PROJECT_SOURCE_DIR}/examples/llama/main.c)
-  target_link_libraries(tessera-llama-standin
-                        PRIVATE llama_trainer llama_cuda_kernels_standin tessera_standin)
+  target_link_libraries(tessera-llama-standin PRIVATE llama_trainer tessera_standin)
 endif()
 
 add_library(llama_launch STATIC launch.c)
@@ -50,8 +33,10 @@ function(add_trainer_suite name)
   endif()
 endfunction()
 
-add_trainer_suite(parity core single meshes features matrix all_meshes all_features
-                  standin meshes features)
+add_trainer_suite(parity core single meshes features families
+                  matrix all_meshes all_features family_mesh family_meshes
+                  standin meshes features families)
+set_property(TEST llama_parity.family_meshes APPEND PROPERTY LABELS slow)
 add_trainer_suite(resume core round_trip matrix rules standin round_trip)
 add_trainer_suite(inputs core data refusals matrix models)
 add_trainer_suite(output core plan sample matrix reports all_plans standin plan)

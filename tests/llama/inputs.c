@@ -263,11 +263,16 @@ static void bad_configs_are_refused(void **state) {
     static const char *const cases[][2] = {
         {"{\"model_type\": \"gpt2\"}", "\"model_type\" is \"gpt2\""},
         {"{\"architectures\": [\"LlamaForSequenceClassification\"]}", "\"architectures\""},
-        {"{\"hidden_act\": \"gelu\"}", "\"hidden_act\" is \"gelu\""},
-        {"{\"mlp_bias\": true}", "\"mlp_bias\" is true"},
+        {"{\"hidden_act\": \"relu\"}", "\"hidden_act\" is \"relu\""},
+        {"{\"mlp_bias\": \"no\"}", "\"mlp_bias\" is \"no\""},
+        {"{\"final_logit_softcapping\": 30.0}", "\"final_logit_softcapping\" is 30"},
+        {"{\"model_type\": \"qwen3\", \"architectures\": null, \"layer_types\": "
+         "[\"linear_attention\", \"full_attention\"]}",
+         "\"layer_types\""},
+        {"{\"rope_scaling\": {\"type\": \"longrope\", \"short_factor\": [1]}}", "\"short_factor\""},
         {"{\"attention_dropout\": 0.1}", "\"attention_dropout\" is 0.1"},
         {"{\"quantization_config\": {\"bits\": 4}}", "\"quantization_config\""},
-        {"{\"rope_scaling\": {\"type\": \"yarn\", \"factor\": 2}}", "\"type\" is \"yarn\""},
+        {"{\"rope_scaling\": {\"type\": \"dynamic\", \"factor\": 2}}", "\"type\" is \"dynamic\""},
         {"{\"rope_scaling\": {\"rope_type\": \"llama3\", \"factor\": 2}}", "\"low_freq_factor\""},
         {"{\"rope_parameters\": {\"rope_theta\": 500}, \"rope_scaling\": {\"type\": \"default\"}}",
          "of 500, but beside \"rope_scaling\" transformers takes 10000"},
@@ -306,7 +311,7 @@ static void bad_folders_are_refused(void **state) {
 }
 
 static void every_rank_stops_on_one_message(void **state) {
-    refuse_config(2, "{\"attention_bias\": true}", "\"attention_bias\" is true");
+    refuse_config(2, "{\"attention_dropout\": 0.5}", "\"attention_dropout\" is 0.5");
     refuse_config(2, "{\"num_hidden_layers\": 3}", "model.layers.2.input_layernorm.weight");
     expect_refusal(3, 1, "--dp 2 x --tp 2 has 4 ranks, but the job has 3", TINY "--dp 2 --tp 2");
     expect_refusal(2, 2, "unknown option '--epochs'", TINY "--dp 2 --epochs 3");

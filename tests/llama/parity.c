@@ -90,6 +90,32 @@ static void configs_and_optimizer_flags_follow_pytorch(void **state) {
     for (size_t i = 0; i < sizeof names / sizeof *names; i++) replay(names[i], "");
 }
 
+static const char *const families[] = {"llama", "mistral", "qwen2",   "qwen3",  "gemma3_text",
+                                       "phi3",  "olmo2",   "granite", "smollm3"};
+
+static void every_family_follows_transformers(void **state) {
+    static const char *const variants[] = {
+        "yarn-mscale",          "qwen2-older",           "qwen3-layer-types", "gemma3-older",
+        "gemma3-bidirectional", "mistral-bidirectional", "phi3-short",        "smollm3-listed"};
+    for (size_t i = 0; i < sizeof families / sizeof *families; i++) replay(families[i], "");
+    for (size_t i = 0; i < sizeof variants / sizeof *variants; i++) replay(variants[i], "");
+}
+
+/* Three TP ranks cut two KV heads, so two of them share one. */
+static void every_family_follows_transformers_on_an_uneven_mesh(void **state) {
+    static const char *const options[] = {"--sequence-parallel --recompute", "--storage flat"};
+    for (size_t i = 0; i < sizeof families / sizeof *families; i++) {
+        replay(families[i], text_of("--tp 3 %s", options[i % 2]));
+    }
+}
+
+static void every_family_follows_transformers_on_more_meshes(void **state) {
+    for (size_t i = 0; i < sizeof families / sizeof *families; i++) {
+        replay(families[i], "--dp 2 --tp 2 --sequence-parallel --accumulate 2");
+        replay(families[i], "--tp 7 --recompute");
+    }
+}
+
 static void every_mesh_and_storage_follows_pytorch(void **state) {
     static const int meshes[][2] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {3, 2}};
     for (int i = 0; i < 5 * 4; i++) {
@@ -161,6 +187,11 @@ int main(int argc, char **argv) {
     const struct CMUnitTest features[] = {RUN_TEST(bf16_follows_pytorch),
                                           RUN_TEST(ranks_may_lack_samples_heads_features_and_rows),
                                           RUN_TEST(every_option_at_once_on_delayed_streams)};
+    const struct CMUnitTest family[] = {RUN_TEST(every_family_follows_transformers)};
+    const struct CMUnitTest family_mesh[] = {
+        RUN_TEST(every_family_follows_transformers_on_an_uneven_mesh)};
+    const struct CMUnitTest family_meshes[] = {
+        RUN_TEST(every_family_follows_transformers_on_more_meshes)};
     const struct CMUnitTest all_meshes[] = {RUN_TEST(every_mesh_and_storage_follows_pytorch)};
     const struct CMUnitTest all_features[] = {
         RUN_TEST(configs_and_optimizer_flags_follow_pytorch),
@@ -171,9 +202,10 @@ int main(int argc, char **argv) {
         RUN_TEST(hybrid_sharding_reduces_over_replicas_once_a_step),
         RUN_TEST(memory_options_save_memory_and_keep_the_results),
         RUN_TEST(threads_and_instruction_sets_follow_pytorch)};
-    const test_group groups[] = {TEST_GROUP("single", single), TEST_GROUP("meshes", meshes),
-                                 TEST_GROUP("features", features),
-                                 TEST_GROUP("all_meshes", all_meshes),
-                                 TEST_GROUP("all_features", all_features)};
+    const test_group groups[] = {
+        TEST_GROUP("single", single),           TEST_GROUP("meshes", meshes),
+        TEST_GROUP("features", features),       TEST_GROUP("families", family),
+        TEST_GROUP("family_mesh", family_mesh), TEST_GROUP("family_meshes", family_meshes),
+        TEST_GROUP("all_meshes", all_meshes),   TEST_GROUP("all_features", all_features)};
     return run_group(argc, argv, groups, sizeof groups / sizeof *groups);
 }

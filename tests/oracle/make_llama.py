@@ -57,9 +57,13 @@ def write_llama(
         if weight.ndim == 1:
             torch.nn.init.normal_(weight, mean=1.0, std=0.1)
     model.to(dtype).save_pretrained(out)
+    write_tokens(out, config.vocab_size, seed, tokens)
+
+
+def write_tokens(out: Path, vocabulary: int, seed: int, tokens: int) -> None:
     rng = np.random.default_rng(seed)
-    successor = rng.permutation(config.vocab_size)
-    ids = rng.integers(config.vocab_size, size=tokens)
+    successor = rng.permutation(vocabulary)
+    ids = rng.integers(vocabulary, size=tokens)
     for i in np.flatnonzero(rng.random(tokens) < 0.8):
         ids[i] = successor[ids[i - 1]]
     ids.astype("<u4").tofile(out / "tokens.bin")

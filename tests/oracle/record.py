@@ -11,8 +11,10 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import record_layers
 import torch
 import transformers
+from families import FAMILIES, VARIANTS, write_family
 from make_llama import SHAPES, write_llama
 from torch_train import parse_args, train
 
@@ -59,6 +61,11 @@ RECORDINGS = {
     "unclipped": Recording("tiny", f"{SHORT} --lr 5e-3 --clip 0 --weight-decay 2"),
     "validation": Recording("uneven", f"{SHORT} --val-data scant/tokens.bin --val-batches 3"),
 }
+RECORDINGS |= {name: Recording(f"families/{name}", SHORT) for name in FAMILIES}
+RECORDINGS |= {
+    name: Recording(f"families/{family}", SHORT, config)
+    for name, (family, config) in VARIANTS.items()
+}
 
 
 def make_models() -> None:
@@ -73,7 +80,9 @@ def make_models() -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(split)
     (split / "model.safetensors").unlink()
     model.save_pretrained(split, max_shard_size="20KB")
-    for path in FIXTURES.glob("*/generation_config.json"):
+    for name in FAMILIES:
+        write_family(name, FIXTURES / "families" / name)
+    for path in FIXTURES.glob("**/generation_config.json"):
         path.unlink()
 
 
@@ -92,6 +101,7 @@ def record(recording: Recording) -> dict[str, Any]:
 def main() -> None:
     shutil.rmtree(FIXTURES, ignore_errors=True)
     make_models()
+    record_layers.main()
     results = {"made with": f"torch {torch.__version__}, transformers {transformers.__version__}"}
     entries = results | {name: record(recording) for name, recording in RECORDINGS.items()}
     lines = [f"  {json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items()]

@@ -169,9 +169,14 @@ typedef struct block {
     int64_t position, key, keys;
 } block;
 
+/* How far a query looks ahead. */
+static int64_t reach(const tess_attention_shape *shape) {
+    return shape->causal ? 0 : (shape->window ? shape->window : shape->keys) - 1;
+}
+
 static block next_block(const head_state *s, block at) {
     const tess_attention_shape *shape = &s->args->shape;
-    const int64_t end = shape->causal ? tess_min(at.position + QUERIES, shape->keys) : shape->keys;
+    const int64_t end = tess_min(at.position + QUERIES + reach(shape), shape->keys);
     return (block){at.position, at.key + at.keys, tess_min(KEYS, end - at.key - at.keys)};
 }
 
@@ -206,10 +211,10 @@ static void sum_over_queries(const head_state *s, block at, float *per_key, cons
 static void masked_scores(const head_state *s, block at) {
     const tess_attention_shape *shape = &s->args->shape;
     score(s, at, s->p, s->k, s->q_t);
-    for (int64_t key = 0; shape->causal && key < at.keys; key++) {
+    for (int64_t key = 0; (shape->causal || shape->window) && key < at.keys; key++) {
         /* The block's queries [first, end) see this key. */
-        const int64_t first = at.key + key - at.position;
-        const int64_t end = shape->window ? tess_min(first + shape->window, QUERIES) : QUERIES;
+        const int64_t own = at.key + key - at.position, first = own - reach(shape);
+        const int64_t end = shape->window ? tess_min(own + shape->window, QUERIES) : QUERIES;
         if (first <= 0 && end == QUERIES) continue;
         float *row = s->p + key * QUERIES;
 #pragma omp simd

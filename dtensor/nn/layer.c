@@ -1,0 +1,159 @@
+#include "dtensor/nn/layer.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+void tess_nn_site_release(tess_nn_site *site) {
+    for (int32_t i = 0; i < site->param_count; i++) {
+        free(site->params[i].name);
+        free(site->params[i].tied_to);
+        tess_tp_plan_release(&site->params[i].plan);
+    }
+    for (int32_t i = 0; i < site->shared_count; i++) {
+        tess_attention_release(&site->shared[i].attention);
+        if (site->shared[i].table) tess_memory_free(site->setup.context, site->shared[i].table);
+    }
+    free(site->params);
+    free(site->shared);
+}
+
+static tess_status place_param(const tess_nn_site *site, tess_nn_param *param) {
+    const tess_shape mesh = TESS_SHAPE(site->tp_size);
+    const int64_t rank = site->tp_rank;
+    tess_box boxes[TESS_MAX_PARTS];
+    int32_t count = 0;
+    const tess_layout *layout = tess_tp_plan_layout(param->plan, 0);
+    TESS_TRY(tess_layout_shard(layout, &mesh, &rank, &param->local, boxes, &count));
+    const bool partial = param->style == TESS_TP_SEQUENCE
+                             ? site->sequence_parallel
+                             : param->style == TESS_TP_SHARED || layout->part_count > 0;
+    for (int32_t i = 0; partial && i < count; i++) {
+        const int64_t bytes = tess_box_numel(&boxes[i]) * (int64_t)sizeof(float);
+        param->summed_bytes += 2 * (bytes - bytes / tess_max(boxes[i].replicas, 1));
+    }
+    return TESS_OK;
+}
+
+tess_status tess_layer_add_param(tess_layer_setup *setup, const tess_layer_param *given,
+                                 tess_shape *local) {
+    TESS_REQUIRE(setup);
+    tess_layer_param spec;
+    TESS_TRY(TESS_IMPORT(tess_layer_param, &spec, given));
+    if (!spec.name) return TESS_FAIL(TESS_ERR_ARGUMENT, "a parameter has no name");
+    tess_nn_site *site = tess_nn_site_of(setup);
+    TESS_TRY(TESS_RESERVE(site->params, site->param_capacity, site->param_count + 1));
+    tess_nn_param *param = &site->params[site->param_count++];
+    *param = (tess_nn_param){.style = spec.style, .mean = spec.mean, .deviation = spec.deviation};
+    TESS_TRY(tess_string_format(&param->name, "%s%s%s", site->scope, *site->scope ? "." : "",
+                                spec.name));
+    TESS_TRY(tess_string_copy(spec.tied_to, &param->tied_to));
+    if (spec.style == TESS_TP_REPLICATE) {
+        return TESS_FAIL(
+            TESS_ERR_ARGUMENT,
+            "\"%s\" has no TP style, so its gradient could stay partial. If it is whole "
+            "on every rank, say TESS_TP_SEQUENCE where it is applied between blocks, "
+            "and TESS_TP_SHARED where it is applied to split features",
+            param->name);
+    }
+    if (!isfinite(spec.mean) || !isfinite(spec.deviation) || spec.deviation < 0) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "\"%s\" starts with mean %g and deviation %g",
+                         param->name, spec.mean, spec.deviation);
+    }
+    const tess_tp_rule rule = {"*", spec.style, spec.part_count, spec.parts};
+    const tess_tp_param whole = {param->name, spec.shape};
+    TESS_TRY(tess_tp_plan_create(&rule, 1, &whole, 1, &param->plan));
+    TESS_TRY(place_param(site, param));
+    if (local) *local = param->local;
+    return TESS_OK;
+}
+
+tess_status tess_nn_add_param(tess_layer_setup *setup, const char *module, tess_layer_param param,
+                              int32_t *index, tess_shape *local) {
+    if (!module) return TESS_FAIL(TESS_ERR_ARGUMENT, "a module has no name");
+    const tess_nn_site *site = tess_nn_site_of(setup);
+    *index = site->param_count - site->first_param;
+    char *name = NULL;
+    TESS_TRY(tess_string_format(&name, "%s.%s", module, param.name));
+    param.struct_size = sizeof param;
+    param.name = name;
+    const tess_status status = tess_layer_add_param(setup, &param, local);
+    free(name);
+    return status;
+}
+
+tess_status tess_nn_share(tess_layer_setup *setup, uint64_t key, tess_nn_shared **out) {
+    tess_nn_site *site = tess_nn_site_of(setup);
+    int32_t index = 0;
+    while (index < site->shared_count && site->shared[index].key != key) index++;
+    if (index == site->shared_count) {
+        TESS_TRY(TESS_RESERVE(site->shared, site->shared_capacity, index + 1));
+        site->shared[site->shared_count++].key = key;
+    }
+    *out = &site->shared[index];
+    return TESS_OK;
+}
+
+int64_t tess_nn_take(int64_t *total, int64_t bytes) {
+    const int64_t offset = tess_round_up(*total, 256);
+    *total = tess_min(offset + tess_min(bytes, TESS_NN_TOO_LARGE), TESS_NN_TOO_LARGE);
+    return offset;
+}
+
+static int64_t row_bytes(const tess_layer_setup *setup, int64_t width) {
+    return tess_nn_stride(width, setup->dtype) * (int64_t)tess_dtype_bytes(setup->dtype);
+}
+
+int64_t tess_nn_activation_bytes(const tess_layer_setup *setup, int64_t width, bool split) {
+    return (split ? setup->samples * setup->length : setup->rows) * row_bytes(setup, width);
+}
+
+tess_nn_buffer tess_nn_reserve(tess_layer_setup *setup, int64_t width, unsigned flags) {
+    tess_nn_buffer buffer = {0, width, flags & TESS_NN_SAVED, flags & TESS_NN_SPLIT};
+    buffer.offset = tess_nn_take(buffer.saved ? &setup->saved_bytes : &setup->scratch_bytes,
+                                 tess_nn_activation_bytes(setup, width, buffer.split));
+    return buffer;
+}
+
+tess_tensor tess_nn_rows(const tess_layer_pass *pass, tess_nn_buffer buffer) {
+    const tess_nn_run *run = pass->run;
+    return (tess_tensor){(char *)(buffer.saved ? pass->saved : pass->scratch) + buffer.offset,
+                         run->dtype, TESS_MEMORY_DEVICE,
+                         TESS_SHAPE(buffer.split ? run->tokens : run->rows, buffer.width)};
+}
+
+tess_status tess_nn_scale(const tess_layer_pass *pass, const tess_tensor *to,
+                          const tess_tensor *from, double scale, bool add) {
+    if (scale == 1 && !add && to->data == from->data) return TESS_OK;
+    const int64_t numel = to->shape.dims[0] * tess_nn_stride(to->shape.dims[1], to->dtype);
+    return (add ? tess_op_add : tess_op_cast)(pass->stream, to->data, to->dtype, from->data,
+                                              from->dtype, numel, scale);
+}
+
+void tess_nn_count_column(tess_layer_setup *setup, int64_t width) {
+    tess_nn_site *site = tess_nn_site_of(setup);
+    site->traffic[TESS_NN_FORWARD].moved_bytes += site->sequence_parallel * row_bytes(setup, width);
+    site->traffic[TESS_NN_BACKWARD].moved_bytes += 2 * row_bytes(setup, width);
+}
+
+void tess_nn_count_row(tess_layer_setup *setup, int64_t width, tess_nn_phase forward) {
+    tess_nn_site *site = tess_nn_site_of(setup);
+    site->traffic[forward].moved_bytes += (2 - site->sequence_parallel) * row_bytes(setup, width);
+    site->traffic[TESS_NN_BACKWARD].moved_bytes +=
+        site->sequence_parallel * row_bytes(setup, width);
+}
+
+tess_status tess_nn_check_extent(int64_t extent, const char *what) {
+    if (extent >= 1 && extent <= 1 << 26) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_ARGUMENT, "%s is %" PRId64 ", but must be from 1 to 2^26", what,
+                     extent);
+}
+
+tess_status tess_nn_check_whole_input(const tess_layer_setup *setup) {
+    if (setup->input_split) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "its input is split over the TP ranks; put a linear "
+                                            "layer of a ROW style before it");
+    }
+    if (setup->input_width > 0) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_ARGUMENT,
+                     "it has no input; begin with an embedding, or set the model's input_width");
+}

@@ -1,0 +1,138 @@
+/* What the layers of one model have declared, and what the library's layers get beyond nn.h. */
+#ifndef TESS_DTENSOR_NN_LAYER_H
+#define TESS_DTENSOR_NN_LAYER_H
+
+#include "dtensor/nn/attend.h"
+
+#include <tessera/ops.h>
+
+/* Sizes add up to at most this, which no memory holds, so that no sum overflows. */
+#define TESS_NN_TOO_LARGE (INT64_C(1) << 61)
+
+typedef struct tess_nn_param {
+    char *name, *tied_to;
+    tess_tp_plan *plan; /* of this parameter alone */
+    tess_tp_style style;
+    tess_shape local;
+    int64_t summed_bytes; /* that the rank receives to complete a partial gradient */
+    double mean, deviation;
+} tess_nn_param;
+
+/* An attention path or a table in device memory, made once for all layers that ask with one key. */
+typedef struct tess_nn_shared {
+    uint64_t key;
+    tess_attention *attention;
+    void *table;
+} tess_nn_shared;
+
+/* What a rank receives along the TP axis for each token. All-gathers and reduce-scatters of an
+ * activation count its row once in `moved_bytes`, and all-reduces twice. */
+typedef struct tess_nn_traffic {
+    int64_t moved_bytes, other_bytes;
+} tess_nn_traffic;
+
+/* The part of forward that `saved_only` leaves out is counted apart. */
+typedef enum tess_nn_phase { TESS_NN_FORWARD, TESS_NN_OUTPUT, TESS_NN_BACKWARD } tess_nn_phase;
+
+typedef struct tess_nn_site {
+    tess_layer_setup setup; /* of the layer that is declaring itself; first, for tess_nn_site_of */
+    const char *scope;
+    int32_t first_param;
+    tess_nn_traffic traffic[TESS_NN_BACKWARD + 1];
+
+    int32_t tp_rank, tp_size, threads;
+    bool sequence_parallel, documents, fast_attention;
+    double init_deviation;
+
+    tess_nn_param *params;
+    tess_nn_shared *shared;
+    size_t param_capacity, shared_capacity;
+    int32_t param_count, shared_count;
+    int64_t workspace_bytes, table_bytes;
+    int64_t vocabulary; /* ids must be below it; 0 if no layer of ours reads them */
+    int32_t head;       /* 1 + the index of the head's weight, or 0 */
+} tess_nn_site;
+
+static inline tess_nn_site *tess_nn_site_of(tess_layer_setup *setup) {
+    return (tess_nn_site *)setup;
+}
+
+void tess_nn_site_release(tess_nn_site *site);
+
+typedef enum tess_nn_mode { TESS_NN_TRAIN, TESS_NN_EVALUATE, TESS_NN_PREDICT } tess_nn_mode;
+
+/* What is the same at every layer of a micro-batch. */
+typedef struct tess_nn_run {
+    const tess_nn_kernels *kernels;
+    tess_dtype dtype;
+    tess_nn_mode mode;
+    int64_t tokens, rows, first_row; /* all tokens, and those that the rank holds between blocks */
+    void *workspace;                 /* for the length of one kernel */
+    size_t workspace_bytes;
+    tess_tp_loss *loss;
+    int64_t first_sample; /* within the step */
+    int64_t position;     /* tess_model_predict's, like `logits` */
+    double *logits;
+} tess_nn_run;
+
+static inline int64_t tess_nn_stride(int64_t width, tess_dtype dtype) {
+    return tess_round_up(width, 16 / (int64_t)tess_dtype_bytes(dtype));
+}
+
+/* A padded activation for the kernels, from column `column` on. */
+static inline tess_pitched tess_nn_pitched(const tess_tensor *rows, int64_t column) {
+    return (tess_pitched){tess_element(rows->data, rows->dtype, column),
+                          tess_nn_stride(rows->shape.dims[1], rows->dtype)};
+}
+
+/* The same with its padding as columns, for calls that want contiguous data. */
+static inline tess_tensor tess_nn_with_padding(tess_tensor rows) {
+    rows.shape.dims[1] = tess_nn_stride(rows.shape.dims[1], rows.dtype);
+    return rows;
+}
+
+/* to = scale * from, or with `add` to += scale * from, for padded activations of one shape. */
+tess_status tess_nn_scale(const tess_layer_pass *pass, const tess_tensor *to,
+                          const tess_tensor *from, double scale, bool add);
+
+/* Appends `bytes` to a region of *total bytes, and returns their offset. */
+int64_t tess_nn_take(int64_t *total, int64_t bytes);
+
+/* The bytes of a padded activation of the largest micro-batch. */
+int64_t tess_nn_activation_bytes(const tess_layer_setup *setup, int64_t width, bool split);
+
+/* An activation in a layer's saved or scratch memory. */
+typedef struct tess_nn_buffer {
+    int64_t offset, width;
+    bool saved, split;
+} tess_nn_buffer;
+
+enum { TESS_NN_SAVED = 1, TESS_NN_SPLIT = 2 };
+
+tess_nn_buffer tess_nn_reserve(tess_layer_setup *setup, int64_t width, unsigned flags);
+tess_tensor tess_nn_rows(const tess_layer_pass *pass, tess_nn_buffer buffer);
+
+static inline void tess_nn_need_workspace(tess_layer_setup *setup, int64_t bytes) {
+    tess_nn_site *site = tess_nn_site_of(setup);
+    site->workspace_bytes = tess_max(site->workspace_bytes, bytes);
+}
+
+/* Counts the collectives of a layer that gathers its input, or else that sums its output. */
+void tess_nn_count_column(tess_layer_setup *setup, int64_t width);
+void tess_nn_count_row(tess_layer_setup *setup, int64_t width, tess_nn_phase forward);
+
+/* Declares `param` as "<module>.<param.name>". *index is its place in a pass's `params`. */
+tess_status tess_nn_add_param(tess_layer_setup *setup, const char *module, tess_layer_param param,
+                              int32_t *index, tess_shape *local);
+
+/* The entry for `key`, which is empty the first time. It moves when another is added. */
+tess_status tess_nn_share(tess_layer_setup *setup, uint64_t key, tess_nn_shared **out);
+
+/* Checks an option that counts something. Products of two such counts and a type cannot overflow.
+ */
+tess_status tess_nn_check_extent(int64_t extent, const char *what);
+
+/* Checks that the layer has an input of which ranks hold whole rows. */
+tess_status tess_nn_check_whole_input(const tess_layer_setup *setup);
+
+#endif

@@ -1,0 +1,133 @@
+#include "dtensor/nn/linear.h"
+
+#include "dtensor/tp/tp.h"
+
+static bool is_row(tess_tp_style style) {
+    return style == TESS_TP_ROW || style == TESS_TP_ROW_TRANSPOSED;
+}
+
+static bool is_column(tess_tp_style style) {
+    return style == TESS_TP_COLUMN || style == TESS_TP_COLUMN_TRANSPOSED;
+}
+
+tess_status tess_nn_linear_declare(tess_nn_linear *linear, tess_layer_setup *setup,
+                                   tess_nn_linear_spec spec) {
+    const bool transposed =
+        spec.style == TESS_TP_COLUMN_TRANSPOSED || spec.style == TESS_TP_ROW_TRANSPOSED;
+    *linear = (tess_nn_linear){.bias = -1, .is_row = is_row(spec.style)};
+    tess_layer_param param = {.name = "weight",
+                              .shape = TESS_SHAPE(transposed ? spec.inputs : spec.outputs,
+                                                  transposed ? spec.outputs : spec.inputs),
+                              .style = spec.style,
+                              .part_count = spec.part_count,
+                              .parts = spec.parts,
+                              .deviation = tess_nn_site_of(setup)->init_deviation,
+                              .tied_to = spec.tied_to};
+    tess_tensor local = {.dtype = setup->dtype, .memory = TESS_MEMORY_DEVICE};
+    TESS_TRY(tess_nn_add_param(setup, spec.name, param, &linear->weight, &local.shape));
+    linear->outputs = local.shape.dims[transposed];
+    linear->inputs = local.shape.dims[!transposed];
+    tess_nn_need_workspace(setup, (int64_t)tess_tp_linear_workspace_bytes(setup->device, &local));
+    local.dtype = TESS_F32;
+    tess_nn_need_workspace(setup, (int64_t)tess_tp_linear_workspace_bytes(setup->device, &local));
+    if (!spec.bias) return TESS_OK;
+    param.name = "bias";
+    param.shape = (tess_shape)TESS_SHAPE(spec.outputs);
+    param.deviation = 0;
+    param.tied_to = NULL;
+    return tess_nn_add_param(setup, spec.name, param, &linear->bias, NULL);
+}
+
+static tess_tp_linear arguments(const tess_nn_linear *linear, const tess_layer_pass *pass,
+                                const tess_tensor *x, unsigned flags) {
+    return (tess_tp_linear)TESS_TP_LINEAR(.weight = pass->params[linear->weight], .input = x,
+                                          .local = (flags & TESS_NN_LOCAL) != 0, .padded = true,
+                                          .workspace = pass->run->workspace,
+                                          .workspace_bytes = pass->run->workspace_bytes);
+}
+
+tess_status tess_nn_linear_forward(const tess_nn_linear *linear, const tess_layer_pass *pass,
+                                   const tess_tensor *x, const tess_tensor *y, unsigned flags) {
+    tess_tp_linear args = arguments(linear, pass, x, flags);
+    args.output = (tess_tp_result){y, (flags & TESS_NN_ADD) != 0, 0};
+    if (linear->bias >= 0) args.bias = pass->params[linear->bias];
+    return (linear->is_row ? tess_tp_row_forward : tess_tp_column_forward)(pass->tp, &args);
+}
+
+tess_status tess_nn_linear_backward(const tess_nn_linear *linear, const tess_layer_pass *pass,
+                                    const tess_tensor *x, const tess_tensor *dy,
+                                    const tess_tensor *dx, unsigned flags) {
+    tess_tp_linear args = arguments(linear, pass, x, flags);
+    args.output_grad = dy;
+    args.input_grad.tensor = dx;
+    if (x) args.weight_grad = pass->grads[linear->weight];
+    if (x && linear->bias >= 0) args.bias_grad = pass->grads[linear->bias];
+    if (flags & TESS_NN_ADD) args.weight_grad.add = args.bias_grad.add = true;
+    return (linear->is_row ? tess_tp_row_backward : tess_tp_column_backward)(pass->tp, &args);
+}
+
+tess_status tess_nn_row_input_grad(const tess_nn_linear *linear, const tess_layer_pass *pass,
+                                   const tess_tensor *dy, const tess_tensor *dx, tess_tensor *all) {
+    tess_tp_linear args = arguments(linear, pass, NULL, 0);
+    args.output_grad = dy;
+    args.input_grad.tensor = dx;
+    return tess_tp_row_backward_keeping(pass->tp, &args, all);
+}
+
+typedef struct linear_layer {
+    tess_nn_linear linear;
+    unsigned flags;
+} linear_layer;
+
+static tess_status declare(void *state, const void *given, tess_layer_setup *setup) {
+    linear_layer *layer = state;
+    tess_linear_opts opts;
+    TESS_TRY(TESS_IMPORT(tess_linear_opts, &opts, given));
+    TESS_TRY(tess_nn_check_extent(opts.inputs, "inputs"));
+    TESS_TRY(tess_nn_check_extent(opts.outputs, "outputs"));
+    if (opts.style == TESS_TP_REPLICATE || opts.style == TESS_TP_SEQUENCE) {
+        opts.style = TESS_TP_SEQUENCE;
+        layer->flags = TESS_NN_LOCAL;
+    } else if (is_column(opts.style)) {
+        tess_nn_count_column(setup, opts.inputs);
+    } else if (is_row(opts.style)) {
+        tess_nn_count_row(setup, opts.outputs, TESS_NN_OUTPUT);
+    } else {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "%d is no style of a linear layer", (int)opts.style);
+    }
+    if (!is_row(opts.style)) {
+        TESS_TRY(tess_nn_check_whole_input(setup));
+    } else if (!setup->input_split) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "a ROW style needs the output of a COLUMN style");
+    }
+    const tess_nn_linear_spec spec = {.name = opts.name,
+                                      .inputs = opts.inputs,
+                                      .outputs = opts.outputs,
+                                      .style = opts.style,
+                                      .bias = opts.bias};
+    TESS_TRY(tess_nn_linear_declare(&layer->linear, setup, spec));
+    setup->output_width = layer->linear.outputs;
+    setup->output_split = is_column(opts.style);
+    if (layer->linear.inputs == setup->input_width) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_ARGUMENT,
+                     "\"%s\" takes %" PRId64 " features on this rank, but its input has %" PRId64,
+                     opts.name, layer->linear.inputs, setup->input_width);
+}
+
+static tess_status forward(void *state, const tess_layer_pass *pass) {
+    const linear_layer *layer = state;
+    if (pass->saved_only && layer->linear.is_row) return TESS_OK;
+    return tess_nn_linear_forward(&layer->linear, pass, &pass->input, &pass->output, layer->flags);
+}
+
+static tess_status backward(void *state, const tess_layer_pass *pass) {
+    const linear_layer *layer = state;
+    return tess_nn_linear_backward(&layer->linear, pass, &pass->input, &pass->output_grad,
+                                   &pass->input_grad, layer->flags);
+}
+
+const tess_layer_ops *tess_linear_layer(void) {
+    static const tess_layer_ops ops =
+        TESS_LAYER_OPS(sizeof(linear_layer), declare, forward, backward);
+    return &ops;
+}

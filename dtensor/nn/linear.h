@@ -1,0 +1,43 @@
+/* A linear module, as a part of layers. */
+#ifndef TESS_DTENSOR_NN_LINEAR_H
+#define TESS_DTENSOR_NN_LINEAR_H
+
+#include "dtensor/nn/layer.h"
+
+typedef struct tess_nn_linear_spec {
+    const char *name, *tied_to;
+    int64_t inputs, outputs;
+    tess_tp_style style; /* TESS_TP_SEQUENCE for a whole one */
+    bool bias;
+    int32_t part_count;
+    const tess_part *parts;
+} tess_nn_linear_spec;
+
+typedef struct tess_nn_linear {
+    int32_t weight, bias; /* places in a pass's `params`; -1 for no bias */
+    bool is_row;
+    int64_t inputs, outputs; /* on this rank */
+} tess_nn_linear;
+
+/* Leaves the counting of traffic to the caller. */
+tess_status tess_nn_linear_declare(tess_nn_linear *linear, tess_layer_setup *setup,
+                                   tess_nn_linear_spec spec);
+
+enum {
+    TESS_NN_ADD = 1,  /* to the output, or in backward to the parameters' gradients */
+    TESS_NN_LOCAL = 2 /* tess_tp_linear's `local` */
+};
+
+tess_status tess_nn_linear_forward(const tess_nn_linear *linear, const tess_layer_pass *pass,
+                                   const tess_tensor *x, const tess_tensor *y, unsigned flags);
+
+/* Gives the input's gradient unless `dx` is NULL, and the parameters' unless `x` is. */
+tess_status tess_nn_linear_backward(const tess_nn_linear *linear, const tess_layer_pass *pass,
+                                    const tess_tensor *x, const tess_tensor *dy,
+                                    const tess_tensor *dx, unsigned flags);
+
+/* A row layer's input gradient alone. *all is every token of `dy`, for a TESS_NN_LOCAL call. */
+tess_status tess_nn_row_input_grad(const tess_nn_linear *linear, const tess_layer_pass *pass,
+                                   const tess_tensor *dy, const tess_tensor *dx, tess_tensor *all);
+
+#endif

@@ -1,0 +1,85 @@
+#include "dtensor/nn/residual.h"
+
+typedef struct mlp {
+    tess_residual block;
+    tess_nn_buffer activated;
+    tess_activation function;
+    bool gated;
+} mlp;
+
+static tess_status declare(void *state, const void *given, tess_layer_setup *setup) {
+    mlp *layer = state;
+    tess_mlp_opts opts;
+    TESS_TRY(TESS_IMPORT(tess_mlp_opts, &opts, given));
+    TESS_TRY(tess_nn_check_whole_input(setup));
+    TESS_TRY(tess_nn_check_extent(opts.width, "width"));
+    if ((unsigned)opts.activation > TESS_GELU_TANH) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "%d is no activation", (int)opts.activation);
+    }
+    if (!opts.gated && (opts.gate_part || opts.up_part)) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "only a gated MLP has parts");
+    }
+    layer->function = opts.activation;
+    layer->gated = opts.gated;
+    const tess_part parts[] = {{.name = opts.gate_part, .size = opts.width},
+                               {.name = opts.up_part, .size = opts.width}};
+    const tess_nn_linear_spec up = {.name = opts.up,
+                                    .outputs = opts.gated ? 2 * opts.width : opts.width,
+                                    .style = opts.transposed ? TESS_TP_COLUMN_TRANSPOSED
+                                                             : TESS_TP_COLUMN,
+                                    .bias = opts.bias,
+                                    .part_count = opts.gated ? 2 : 0,
+                                    .parts = opts.gated ? parts : NULL};
+    const tess_nn_linear_spec down = {.name = opts.down,
+                                      .inputs = opts.width,
+                                      .style =
+                                          opts.transposed ? TESS_TP_ROW_TRANSPOSED : TESS_TP_ROW,
+                                      .bias = opts.bias};
+    tess_residual *block = &layer->block;
+    TESS_TRY(tess_residual_declare_column(block, setup, opts.pre_norm, up));
+    TESS_TRY(tess_residual_declare_row(block, setup, opts.post_norm, opts.residual_scale, down));
+    layer->activated = tess_nn_reserve(setup, block->row.inputs, TESS_NN_SPLIT);
+    return TESS_OK;
+}
+
+static tess_status activate(const mlp *layer, const tess_layer_pass *pass, bool backward) {
+    const tess_tensor x = tess_nn_rows(pass, layer->block.projected);
+    const tess_tensor y = tess_nn_rows(pass, layer->activated);
+    const tess_nn_activation_args args = {.dtype = x.dtype,
+                                          .function = layer->function,
+                                          .gated = layer->gated,
+                                          .backward = backward,
+                                          .tokens = pass->run->tokens,
+                                          .width = layer->activated.width,
+                                          .x = tess_nn_pitched(&x, 0),
+                                          .y = tess_nn_pitched(&y, 0)};
+    return pass->run->kernels->activation(pass->stream, &args);
+}
+
+static tess_status forward(void *state, const tess_layer_pass *pass) {
+    const mlp *layer = state;
+    const tess_tensor activated = tess_nn_rows(pass, layer->activated);
+    TESS_TRY(tess_residual_column(&layer->block, pass));
+    if (tess_residual_runs_row(&layer->block, pass)) TESS_TRY(activate(layer, pass, false));
+    return tess_residual_row(&layer->block, pass, &activated);
+}
+
+/* The activation's backward pass turns its gradient into its value, which the row layer's weight
+ * gradient needs, and `projected` into its gradient. */
+static tess_status backward(void *state, const tess_layer_pass *pass) {
+    const mlp *layer = state;
+    const tess_residual *block = &layer->block;
+    const tess_tensor activated = tess_nn_rows(pass, layer->activated);
+    const tess_tensor projected = tess_nn_rows(pass, block->projected), *grad = NULL;
+    TESS_TRY(tess_residual_row_grad(block, pass, &grad));
+    tess_tensor all;
+    TESS_TRY(tess_nn_row_input_grad(&block->row, pass, grad, &activated, &all));
+    TESS_TRY(activate(layer, pass, true));
+    TESS_TRY(tess_nn_linear_backward(&block->row, pass, &activated, &all, NULL, TESS_NN_LOCAL));
+    return tess_residual_column_backward(block, pass, &projected);
+}
+
+const tess_layer_ops *tess_mlp_layer(void) {
+    static const tess_layer_ops ops = TESS_LAYER_OPS(sizeof(mlp), declare, forward, backward);
+    return &ops;
+}

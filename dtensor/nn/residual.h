@@ -1,0 +1,43 @@
+/* What the MLP and attention share: x + scale * post_norm(row(f(column(pre_norm(x))))). */
+#ifndef TESS_DTENSOR_NN_RESIDUAL_H
+#define TESS_DTENSOR_NN_RESIDUAL_H
+
+#include "dtensor/nn/linear.h"
+#include "dtensor/nn/norm.h"
+
+typedef struct tess_residual {
+    tess_nn_norm pre_norm, post_norm;
+    tess_nn_linear column, row;
+    tess_nn_buffer normed;
+    tess_nn_buffer projected; /* the column layer's output, saved */
+    tess_nn_buffer branch;    /* the row layer's output, saved for post_norm */
+    double scale;
+    bool alone; /* TP has one rank */
+} tess_residual;
+
+/* Declare the parts before and after f. The specs need no width on their whole side. */
+tess_status tess_residual_declare_column(tess_residual *block, tess_layer_setup *setup,
+                                         const tess_norm_opts *pre_norm, tess_nn_linear_spec spec);
+tess_status tess_residual_declare_row(tess_residual *block, tess_layer_setup *setup,
+                                      const tess_norm_opts *post_norm, double scale,
+                                      tess_nn_linear_spec spec);
+
+/* Forward: from the input to `projected`, and from the result of f to the output. */
+tess_status tess_residual_column(const tess_residual *block, const tess_layer_pass *pass);
+tess_status tess_residual_row(const tess_residual *block, const tess_layer_pass *pass,
+                              const tess_tensor *result);
+
+/* Whether tess_residual_row has anything to do. */
+static inline bool tess_residual_runs_row(const tess_residual *block, const tess_layer_pass *pass) {
+    return !pass->saved_only || block->post_norm.present;
+}
+
+/* Backward: sets *grad to the gradient of the row layer's output, valid until the next call. */
+tess_status tess_residual_row_grad(const tess_residual *block, const tess_layer_pass *pass,
+                                   const tess_tensor **grad);
+
+/* From the gradient of `projected` to that of the input. */
+tess_status tess_residual_column_backward(const tess_residual *block, const tess_layer_pass *pass,
+                                          const tess_tensor *grad);
+
+#endif

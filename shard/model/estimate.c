@@ -1,0 +1,114 @@
+/* A model's memory and traffic, from its plan alone. */
+#include "dtensor/tp/tp.h"
+#include "shard/model/plan.h"
+
+#include <stdlib.h>
+
+static tess_status fsdp_costs(const tess_model_plan *plan, tess_fsdp_costs *costs) {
+    tess_status status = TESS_OK;
+    tess_param_outline *params = NULL;
+    tess_unit_outline *units = NULL;
+    TESS_TRY_GOTO(TESS_NEW(params, plan->site.param_count));
+    TESS_TRY_GOTO(TESS_NEW(units, plan->unit_count));
+    int32_t count = 0;
+    for (const tess_model_unit *unit = plan->units; unit < plan->units + plan->unit_count; unit++) {
+        const tess_span span = tess_model_unit_params(plan, unit);
+        if (span.begin == span.end) continue;
+        int32_t owned = 0;
+        for (int64_t i = span.begin; i < span.end; i++) {
+            const tess_nn_param *param = &plan->site.params[i];
+            if (!param->tied_to) params[span.begin + owned++].shape = param->local;
+        }
+        units[count++] =
+            (tess_unit_outline)TESS_UNIT_OUTLINE(.params = params + span.begin,
+                                                 .param_count = owned,
+                                                 .shard_ranks = (int32_t)plan->dp,
+                                                 .replicate_ranks = (int32_t)plan->replicate,
+                                                 .tied = unit->lends, .opts = &unit->opts);
+    }
+    status = tess_fsdp_estimate(units, count, &plan->fsdp, costs);
+cleanup:
+    free(params);
+    free(units);
+    return status;
+}
+
+static tess_nn_traffic token_traffic(const tess_model_plan *plan) {
+    tess_nn_traffic sum = {0};
+    for (const tess_model_unit *unit = plan->units; unit < plan->units + plan->unit_count; unit++) {
+        for (int32_t i = unit->first; i < unit->end; i++) {
+            const int64_t runs[] = {[TESS_NN_FORWARD] = 1 + unit->recomputed,
+                                    [TESS_NN_OUTPUT] = 1 + (unit->recomputed && i + 1 < unit->end),
+                                    [TESS_NN_BACKWARD] = 1};
+            for (size_t phase = 0; phase < TESS_COUNT_OF(runs); phase++) {
+                sum.moved_bytes += runs[phase] * plan->layers[i].traffic[phase].moved_bytes;
+                sum.other_bytes += runs[phase] * plan->layers[i].traffic[phase].other_bytes;
+            }
+        }
+    }
+    return sum;
+}
+
+static int64_t tp_traffic(const tess_model_plan *plan) {
+    const tess_nn_site *site = &plan->site;
+    const tess_nn_traffic each = token_traffic(plan);
+    const int64_t tp = site->tp_size, count = plan->opts.micro_batches;
+    int64_t bytes = 0;
+    for (int32_t i = 0; i < site->param_count; i++) {
+        if (!site->params[i].tied_to) bytes += count * site->params[i].summed_bytes;
+    }
+    for (int64_t i = 0; i < tess_min(count, plan->step_samples); i++) {
+        const tess_span samples = tess_even_share(plan->step_samples, count, i);
+        const int64_t tokens = (samples.end - samples.begin) * plan->opts.length;
+        const int64_t moved = site->sequence_parallel ? tess_round_up(tokens, tp) : tokens;
+        bytes += moved * each.moved_bytes / tp * (tp - 1) + tokens * each.other_bytes;
+    }
+    return bytes;
+}
+
+static int64_t activation_bytes(const tess_model_plan *plan) {
+    const tess_nn_site *site = &plan->site;
+    int64_t bytes = plan->arena_bytes + site->table_bytes;
+    if (site->sequence_parallel && site->tp_size > 1) {
+        bytes += 2 * site->tp_size * tess_nn_activation_bytes(&site->setup, plan->widest, false);
+    }
+    if (site->head) bytes += site->tp_size * TESS_LOSS_CHUNK_TOKENS * sizeof(tess_softmax_stats);
+    return bytes;
+}
+
+static tess_status estimate(const tess_model_plan *plan, tess_model_info *out) {
+    tess_fsdp_costs costs = TESS_FSDP_COSTS;
+    TESS_TRY(fsdp_costs(plan, &costs));
+    const int64_t passes = plan->opts.micro_batches;
+    tess_model_info info = TESS_SIZED(
+        tess_model_info, .param_numel = plan->param_numel, .weight_bytes = costs.weight_bytes,
+        .gradient_bytes = costs.gradient_bytes, .optimizer_bytes = costs.optimizer_bytes,
+        .buffer_bytes = costs.arena_bytes, .activation_bytes = activation_bytes(plan),
+        .host_bytes = costs.host_bytes + tess_model_token_bytes(plan),
+        .dp_bytes = passes * (costs.all_gather_bytes + costs.reduce_scatter_bytes),
+        .tp_bytes = tp_traffic(plan));
+    /* Offloaded gradients wait on the device for their one all-reduce of the step. */
+    if (costs.host_bytes && costs.all_reduce_bytes && passes > 1) {
+        info.buffer_bytes += costs.gradient_bytes;
+    }
+    info.device_bytes = info.weight_bytes + info.gradient_bytes + info.optimizer_bytes +
+                        info.buffer_bytes + info.activation_bytes - costs.host_bytes;
+    const bool over_dp = plan->fsdp.strategy == TESS_NO_SHARD && plan->dp > 1;
+    *(over_dp ? &info.dp_bytes : &info.replicate_bytes) += costs.all_reduce_bytes;
+    tess_opts_export(out, &info, sizeof info);
+    return TESS_OK;
+}
+
+tess_status tess_model_estimate(const tess_axis *axes, int32_t axis_count, int32_t tp_rank,
+                                tess_device device, int32_t threads, const tess_layer *layers,
+                                int32_t count, const tess_model_opts *opts, tess_model_info *info) {
+    TESS_REQUIRE(axes);
+    TESS_REQUIRE(info);
+    const tess_model_place place = {NULL,  axes, axis_count, tp_rank, (int32_t)tess_max(threads, 1),
+                                    device};
+    tess_model_plan plan;
+    tess_status status = tess_model_plan_create(&plan, &place, layers, count, opts);
+    if (status == TESS_OK) status = estimate(&plan, info);
+    tess_model_plan_release(&plan);
+    return status;
+}
