@@ -80,9 +80,9 @@ static double train_step(tess_model *model, tess_optim *optim, const char *path,
     int64_t first;
     const int64_t samples = tess_model_share(model, BATCH, &first);
     const int32_t *ids = tokens + first * LENGTH;
+    const tess_batch batch = TESS_BATCH(samples, .ids = ids, .targets = ids + 1);
     double loss;
-    check(
-        tess_model_train(model, &(tess_batch)TESS_BATCH(samples, .ids = ids, .targets = ids + 1)));
+    check(tess_model_train(model, &batch));
     check(tess_optim_step(optim));
     check(tess_model_loss(model, &loss, NULL));
     return loss;
