@@ -150,6 +150,14 @@ static tess_status open_text(llama_data *data, const uint8_t *head, int64_t byte
                 tess_error_message());
 }
 
+/* A line of bare names between separators, and one of those in the next line too. */
+static bool starts_with_columns(const char *text) {
+    const size_t line = strcspn(text, "\n"), first = strcspn(text, ",;\t");
+    return first > 0 && first + 1 < line && strcspn(text, " 0123456789") > first &&
+           strcspn(text, " ") > line &&
+           text[line + 1 + strcspn(text + line + 1, ",;\t\n")] == text[first];
+}
+
 /* Records are seldom meant as text, though a byte-level model can learn them. */
 static tess_status check_for_records(llama_data *data) {
     char start[256] = {0};
@@ -160,7 +168,7 @@ static tess_status check_for_records(llama_data *data) {
     const char *what = NULL, *object = start + strspn(start, "[ \t\n");
     if (is_named(data->path, "*.@(json|jsonl|ndjson)") || is_named(object, "{*\"*\":*")) {
         what = "JSON or JSONL";
-    } else if (is_named(data->path, "*.[ct]sv")) {
+    } else if (is_named(data->path, "*.[ct]sv") || starts_with_columns(start)) {
         what = "a CSV or TSV table";
     } else if (data->vocab > 256 && *start && !start[strspn(start, "0123456789[], \t\n")]) {
         what = "a list of numbers";

@@ -28,7 +28,8 @@ static void find_prefix(const tess_reader *reader, const char *weight, stored_en
     const tess_stored_tensor *t, *found = NULL;
     for (int64_t i = 0; (t = tess_reader_tensor(reader, i)); i++) {
         const size_t length = strlen(t->name);
-        if (length < strlen(weight) || strcmp(t->name + length - strlen(weight), weight)) continue;
+        if (length < strlen(weight) || strcmp(t->name + length - strlen(weight), weight) != 0)
+            continue;
         if (found) return;
         found = t;
     }

@@ -46,4 +46,5 @@ endif()
 
 tess_add_test(llama_from_pytorch LABELS python
               COMMAND sh -c [[test -n "$TESSERA_PYTHON" || exit 77 && "$TESSERA_PYTHON" "$@"]] sh
-              ${CMAKE_CURRENT_SOURCE_DIR}/from_pytorch.py $<TARGET_FILE:tessera-llama>)
+              ${CMAKE_CURRENT_SOURCE_DIR}/from_pytorch.py $<TARGET_FILE:tessera-llama>
+              ${MPIEXEC_EXECUTABLE})

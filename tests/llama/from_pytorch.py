@@ -1,10 +1,15 @@
-"""A PyTorch run's DCP goes on in tessera-llama as it does in PyTorch.    from_pytorch.py TRAINER"""
+"""A PyTorch run's DCP goes on in tessera-llama as it does in PyTorch.
+
+from_pytorch.py TRAINER MPIEXEC
+"""
 
 import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +21,7 @@ FIXTURES = Path(__file__).parent.parent / "oracle/fixtures"
 BATCH, SEQ, SAVED, STEPS = 2, 9, 2, 5
 
 # How programs nest what they save.
-NESTINGS = {
+NESTINGS: dict[str, Callable[[Any, Any], dict[str, Any]]] = {
     "plain": lambda model, optim: {"model": model, "optimizer": optim, "step": SAVED},
     "tutorial": lambda model, optim: {"app": {"model": model, "optim": optim}},
     "flat": lambda model, optim: {
@@ -27,7 +32,7 @@ NESTINGS = {
 }
 
 
-def train_in_pytorch(source, scratch):
+def train_in_pytorch(source: Path, scratch: Path) -> list[float]:
     model = LlamaForCausalLM.from_pretrained(source, dtype=torch.float32)
     groups = [
         {"params": [p for p in model.parameters() if p.ndim == ndim], "weight_decay": decay}
@@ -52,18 +57,19 @@ def train_in_pytorch(source, scratch):
     return losses
 
 
-def resume(source, checkpoint, *flags):
-    command = [sys.argv[1], "--model", source, "--data", source / "tokens.bin", "--json"]
+def resume(source: Path, checkpoint: Path, *flags: object) -> subprocess.CompletedProcess[str]:
+    command: list[object] = [sys.argv[2], "-n", 4] if "--dp" in flags else []
+    command += [sys.argv[1], "--model", source, "--data", source / "tokens.bin", "--json"]
     command += ["--batch", BATCH, "--seq", SEQ, "--steps", STEPS, "--lr", 1e-2]
     command += ["--resume", checkpoint, *flags]
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
 
 
-def check(source, scratch):
+def check(source: Path, scratch: Path) -> None:
     expected = train_in_pytorch(source, scratch)[SAVED:]
     for name in NESTINGS:
-        for storage in ("per-param", "flat"):
-            done = resume(source, scratch / name, "--storage", storage)
+        for flags in ([], ["--dp", 2, "--tp", 2, "--storage", "flat"]):
+            done = resume(source, scratch / name, *flags)
             assert done.returncode == 0, (source.name, name, done.stderr)
             found = [json.loads(line)["loss"] for line in done.stdout.splitlines()]
             np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0, err_msg=name)

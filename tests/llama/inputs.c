@@ -153,6 +153,7 @@ static void tables_and_archives_are_named(void **state) {
         {"ids.jsonl", "{\"input_ids\": [1, 2]}\n", "JSONL"},
         {"ids", "\xEF\xBB\xBF{\"input_ids\": [1, 2]}\r\n", "JSONL"},
         {"TRAIN.CSV", "id,text\n1,a few words\n", "CSV"},
+        {"table", "id;text\n1;a few words\n", "CSV"},
         {"numbers", "1 15043 3186 2\n", "list of numbers"},
         {"book.bin", "It was a dark and stormy night..", "--data-format text"},
         {"book.txt", "\x1F\x8B\x08 and what follows", "gzip"},
