@@ -72,10 +72,11 @@ static tess_embedding_args lookup(const embedding *layer, const tess_layer_pass 
 static tess_status forward(void *state, const tess_layer_pass *pass) {
     const embedding *layer = state;
     const tess_tensor output = tess_nn_with_padding(pass->output);
-    tess_tensor terms = output;
-    if (!layer->by_position) TESS_TRY(tess_tp_terms(pass->tp, &output, pass->run->tokens, &terms));
+    tess_tensor partial = output;
+    if (!layer->by_position)
+        TESS_TRY(tess_tp_terms(pass->tp, &output, pass->run->tokens, &partial));
     const tess_embedding_args args =
-        lookup(layer, pass, tess_dtensor_local(pass->params[layer->weight]), &terms);
+        lookup(layer, pass, tess_dtensor_local(pass->params[layer->weight]), &partial);
     TESS_TRY(tess_tp_kernels(pass->tp)->embedding_forward(pass->stream, &args));
     if (!layer->by_position) TESS_TRY(tess_tp_reduce(pass->tp, &output, pass->run->tokens));
     TESS_TRY(tess_nn_scale(pass, &output, &output, layer->scale, false));

@@ -83,10 +83,10 @@ static tess_status project(const head *layer, const tess_layer_pass *pass, const
     return tess_nn_linear_forward(&layer->linear, pass, x, logits, TESS_NN_LOCAL);
 }
 
-/* With `terms`, also writes the gradients: this rank's term of the input's, and the parameters'.
- * There is a chunk even of no tokens, since those must be written. */
+/* With `partial`, also writes the gradients: this rank's partial sum of the input's, and the
+ * parameters'. There is a chunk even of no tokens, since those must be written. */
 static tess_status add_loss(const head *layer, const tess_layer_pass *pass, tess_tensor all,
-                            const tess_tensor *terms) {
+                            const tess_tensor *partial) {
     const tess_nn_run *run = pass->run;
     for (int64_t first = 0; first == 0 || first < run->tokens; first += layer->chunk_tokens) {
         const int64_t count = tess_min(layer->chunk_tokens, run->tokens - first);
@@ -95,11 +95,11 @@ static tess_status add_loss(const head *layer, const tess_layer_pass *pass, tess
                                      TESS_SHAPE(count)};
         tess_tensor logits;
         TESS_TRY(project(layer, pass, &x, &logits));
-        TESS_TRY(tess_tp_cross_entropy_padded(run->loss, &logits, &targets, terms ? &logits : NULL,
-                                              tess_nn_pitched(&logits, 0).stride -
-                                                  logits.shape.dims[1]));
-        if (!terms) continue;
-        const tess_tensor dx = some_rows(layer, *terms, first, count);
+        TESS_TRY(tess_tp_cross_entropy_padded(
+            run->loss, &logits, &targets, partial ? &logits : NULL,
+            tess_nn_pitched(&logits, 0).stride - logits.shape.dims[1]));
+        if (!partial) continue;
+        const tess_tensor dx = some_rows(layer, *partial, first, count);
         TESS_TRY(tess_nn_linear_backward(&layer->linear, pass, &x, &logits, &dx,
                                          TESS_NN_LOCAL | (first > 0 ? TESS_NN_ADD : 0)));
     }
@@ -141,10 +141,10 @@ static tess_status forward(void *state, const tess_layer_pass *pass) {
 static tess_status backward(void *state, const tess_layer_pass *pass) {
     const head *layer = state;
     const tess_tensor grad = tess_nn_with_padding(pass->input_grad);
-    tess_tensor all, terms;
+    tess_tensor all, partial;
     TESS_TRY(gather_input(layer, pass, &all));
-    TESS_TRY(tess_tp_terms(pass->tp, &grad, pass->run->tokens, &terms));
-    TESS_TRY(add_loss(layer, pass, all, &terms));
+    TESS_TRY(tess_tp_terms(pass->tp, &grad, pass->run->tokens, &partial));
+    TESS_TRY(add_loss(layer, pass, all, &partial));
     TESS_TRY(tess_tp_reduce(pass->tp, &grad, pass->run->tokens));
     TESS_TRY(tess_nn_scale(pass, &grad, &grad, layer->scale, false));
     if (!layer->norm.present) return TESS_OK;

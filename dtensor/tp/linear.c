@@ -1,9 +1,11 @@
 /* Column- and row-parallel linear layers.
  *
- * A pass either gathers an outer activation and multiplies it, or multiplies and sums the result
+ * A pass either gathers a residual activation and multiplies it, or multiplies and sums the result
  * over ranks. Both go a chunk of tokens at a time: the side stream moves one chunk while the
  * layer's own stream multiplies another. Every call ends with its stream behind the side stream. */
 #include "dtensor/tp/linear.h"
+
+#include "dtensor/runtime/runtime.h"
 
 typedef tess_linear_call layer;
 typedef tess_linear_result result;
@@ -36,7 +38,8 @@ size_t tess_tp_linear_workspace_bytes(tess_device device, const tess_tensor *mat
 
 /* Where products find a weight or its gradient: in place, or aligned in the workspace. */
 static tess_rows staged(const layer *l, tess_rows rows) {
-    const size_t bytes = staging_bytes(tess_context_device(l->tp->stream->context), rows);
+    const size_t bytes =
+        staging_bytes(tess_context_device(tess_stream_context(l->tp->stream)), rows);
     if (!l->args.padded || bytes == 0 || bytes > l->args.workspace_bytes) return rows;
     rows.data = l->args.workspace;
     return tess_rows_padded(rows);
@@ -186,12 +189,12 @@ static tess_status put_in_order(const layer *l, activation gathered, tess_tp_chu
 /* The product of a scattered activation. If `keep`, tp->gathered then holds it in order. */
 static tess_status gather_and_multiply(const layer *l, tess_linear_pass pass, bool keep) {
     const tess_tp *tp = l->tp;
-    const tess_rows outer = pass == TESS_LINEAR_FORWARD ? l->input : l->output_grad;
-    tess_tp_chunk chunk = tess_tp_first_chunk(tp, outer, l->tokens);
+    const tess_rows residual = pass == TESS_LINEAR_FORWARD ? l->input : l->output_grad;
+    tess_tp_chunk chunk = tess_tp_first_chunk(tp, residual, l->tokens);
     tess_stream *carrier = is_whole(chunk) ? tp->stream : tp->side_stream;
-    void *workspace = is_whole(chunk) ? tp->gathered : tp->terms;
+    void *workspace = is_whole(chunk) ? tp->gathered : tp->partial;
     TESS_TRY(follow(tp, carrier, tp->stream));
-    TESS_TRY(tess_tp_gather_chunk(tp, carrier, outer, chunk, workspace));
+    TESS_TRY(tess_tp_gather_chunk(tp, carrier, residual, chunk, workspace));
     product p;
     TESS_TRY(open_product(l, pass, &p));
     p.from.rows.data = workspace;
@@ -201,7 +204,7 @@ static tess_status gather_and_multiply(const layer *l, tess_linear_pass pass, bo
         /* The next gather is issued first, since a wait or a product may block the host. */
         const tess_tp_chunk next = tess_tp_next_chunk(chunk);
         TESS_TRY(tess_event_record(tp->handoff, carrier));
-        if (next.count > 0) TESS_TRY(tess_tp_gather_chunk(tp, carrier, outer, next, workspace));
+        if (next.count > 0) TESS_TRY(tess_tp_gather_chunk(tp, carrier, residual, next, workspace));
         if (keep) TESS_TRY(put_in_order(l, p.from, chunk));
         TESS_TRY(tess_stream_wait(tp->stream, tp->handoff));
         TESS_TRY(multiply_chunk(l, &p, chunk));
@@ -216,9 +219,9 @@ static tess_status multiply_and_sum(const layer *l, tess_linear_pass pass, bool 
     product p;
     TESS_TRY(open_product(l, pass, &p));
     const tess_tp_sum sum = tess_tp_sum_begin(tp, p.to.rows, l->tokens, p.add);
-    p.to = (activation){sum.terms, true};
+    p.to = (activation){sum.partial, true};
     p.add = sum.accumulate;
-    tess_tp_chunk chunk = tess_tp_first_chunk(tp, sum.outer, l->tokens);
+    tess_tp_chunk chunk = tess_tp_first_chunk(tp, sum.residual, l->tokens);
     tess_stream *carrier = is_whole(chunk) && !more_to_do ? tp->stream : tp->side_stream;
     for (; chunk.count > 0; chunk = tess_tp_next_chunk(chunk)) {
         TESS_TRY(multiply_chunk(l, &p, chunk));
@@ -256,7 +259,7 @@ static tess_status column_backward(const layer *l) {
 static tess_status row_forward(const layer *l) {
     TESS_TRY(l->communicates ? multiply_and_sum(l, TESS_LINEAR_FORWARD, false)
                              : multiply_locally(l, TESS_LINEAR_FORWARD));
-    /* Of the terms of a sum, one carries the bias. */
+    /* Of the ranks' partial sums, one carries the bias. */
     return l->communicates || l->tp->rank == 0 ? add_bias(l) : TESS_OK;
 }
 

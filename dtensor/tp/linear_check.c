@@ -5,7 +5,7 @@ typedef tess_linear_call layer;
 typedef tess_linear_result result;
 typedef tess_linear_argument argument;
 
-/* The layer's two sides: a column layer's input is outer, and a row layer's output. */
+/* The layer's two sides: a column layer's input is residual, and a row layer's output. */
 typedef enum side { INPUT_SIDE, OUTPUT_SIDE } side;
 
 static tess_status open_layer(layer *l, tess_tp *tp, const tess_tp_linear *args, bool is_column) {
@@ -92,11 +92,11 @@ static tess_status check_bias_cut(const layer *l) {
 static tess_status check_activation(layer *l, const tess_tensor *tensor, side on, const char *what,
                                     tess_rows *out) {
     const int64_t width = on == INPUT_SIDE ? l->inputs : l->outputs;
-    const bool outer = l->communicates && l->is_column == (on == INPUT_SIDE);
-    const int64_t count = outer ? tess_tp_tokens(l->tp, l->tokens, NULL) : l->tokens;
+    const bool residual = l->communicates && l->is_column == (on == INPUT_SIDE);
+    const int64_t count = residual ? tess_tp_tokens(l->tp, l->tokens, NULL) : l->tokens;
     TESS_TRY(tess_tp_rows(l->tp, tensor, count, width, what, out));
     if (l->args.padded) *out = tess_rows_padded(*out);
-    if (outer) return tess_tp_check_room(l->tp, *out, l->tokens, what);
+    if (residual) return tess_tp_check_room(l->tp, *out, l->tokens, what);
     l->tokens = out->count;
     return TESS_OK;
 }

@@ -1,5 +1,6 @@
 /* Cross-entropy over a sharded vocabulary. Ranks exchange three floats for each token, not logits.
  */
+#include "dtensor/runtime/runtime.h"
 #include "dtensor/tp/tp.h"
 
 #include <math.h>

@@ -1,5 +1,7 @@
 #include "dtensor/tp/tp.h"
 
+#include "dtensor/runtime/runtime.h"
+
 #include <stdlib.h>
 
 /* Only the first or the last chunk's collective is exposed, so more chunks gain little. */
@@ -29,7 +31,7 @@ static tess_status allocate_workspace(tess_tp *tp, const tess_tp_opts *opts) {
     const tess_rows rows = {NULL, dtype, numel / opts->max_width, opts->max_width, 0};
     tp->workspace_bytes = tess_rows_bytes(tess_rows_padded(rows));
     TESS_TRY(tess_memory_alloc(context, TESS_MEMORY_DEVICE, tp->workspace_bytes, &tp->gathered));
-    return tess_memory_alloc(context, TESS_MEMORY_DEVICE, tp->workspace_bytes, &tp->terms);
+    return tess_memory_alloc(context, TESS_MEMORY_DEVICE, tp->workspace_bytes, &tp->partial);
 }
 
 /* By default a chunk is large enough for an efficient product, and for its collective to outlast
@@ -100,7 +102,7 @@ void tess_tp_release(tess_tp **tp) {
     tess_event_release(&doomed->handoff);
     tess_event_release(&doomed->input_gathered);
     tess_memory_free(context, doomed->gathered);
-    tess_memory_free(context, doomed->terms);
+    tess_memory_free(context, doomed->partial);
     tess_mesh_release(&doomed->mesh);
     free(doomed);
 }
@@ -144,23 +146,24 @@ tess_status tess_tp_rows(const tess_tp *tp, const tess_tensor *tensor, int64_t c
                      tess_shape_format(&tensor->shape).text, count, width);
 }
 
-tess_status tess_tp_outer_rows(const tess_tp *tp, const tess_tensor *tensor, int64_t tokens,
-                               int64_t width, const char *what, tess_rows *out) {
+tess_status tess_tp_residual_rows(const tess_tp *tp, const tess_tensor *tensor, int64_t tokens,
+                                  int64_t width, const char *what, tess_rows *out) {
     if (tokens < 0) return TESS_FAIL(TESS_ERR_ARGUMENT, "%" PRId64 " is no token count", tokens);
     TESS_TRY(tess_tp_rows(tp, tensor, tess_tp_tokens(tp, tokens, NULL), width, what, out));
     return tess_tp_check_room(tp, *out, tokens, what);
 }
 
-tess_status tess_tp_check_room(const tess_tp *tp, tess_rows outer, int64_t tokens,
+tess_status tess_tp_check_room(const tess_tp *tp, tess_rows residual, int64_t tokens,
                                const char *what) {
-    if (!tp->scattered || outer.width == 0) return TESS_OK;
-    const int64_t room = (int64_t)(tp->workspace_bytes / tess_dtype_bytes(outer.dtype));
-    if (tess_ceil_div(tokens, tp->size) <= room / tp->size / tess_rows_stride(outer))
+    if (!tp->scattered || residual.width == 0) return TESS_OK;
+    const int64_t room = (int64_t)(tp->workspace_bytes / tess_dtype_bytes(residual.dtype));
+    if (tess_ceil_div(tokens, tp->size) <= room / tp->size / tess_rows_stride(residual))
         return TESS_OK;
     return TESS_FAIL(TESS_ERR_ARGUMENT,
                      "%s, %" PRId64 " tokens of %" PRId64 " in %s, does not fit the workspace of "
                      "%zu bytes: raise max_tokens, max_width or dtype in tess_tp_opts",
-                     what, tokens, outer.width, tess_dtype_name(outer.dtype), tp->workspace_bytes);
+                     what, tokens, residual.width, tess_dtype_name(residual.dtype),
+                     tp->workspace_bytes);
 }
 
 tess_status tess_tp_ids(const tess_tp *tp, const tess_tensor *ids, const char *what,

@@ -1,9 +1,8 @@
-/* The inside of a tess_tp: argument checks and the movement of outer activations, which all layers
- * share. */
+/* The inside of a tess_tp: argument checks and the movement of residual activations, which all
+ * layers share. */
 #ifndef TESS_DTENSOR_TP_TP_H
 #define TESS_DTENSOR_TP_TP_H
 
-#include "dtensor/runtime/runtime.h"
 #include "dtensor/tensor/tensor.h"
 
 #include <tessera/tp.h>
@@ -23,7 +22,7 @@ struct tess_tp {
     int64_t most_chunks, least_chunk_tokens, least_chunk_bytes;
 
     /* Only when scattered. Each has a slot for every rank's tokens, as long as the longest. */
-    void *gathered, *terms;
+    void *gathered, *partial;
     size_t workspace_bytes;
 };
 
@@ -78,12 +77,12 @@ static inline tess_tensor tess_rows_tensor(tess_rows rows) {
 tess_status tess_tp_rows(const tess_tp *tp, const tess_tensor *tensor, int64_t count, int64_t width,
                          const char *what, tess_rows *out);
 
-/* The same for an outer activation of `tokens` tokens, which must fit in the workspace. */
-tess_status tess_tp_outer_rows(const tess_tp *tp, const tess_tensor *tensor, int64_t tokens,
-                               int64_t width, const char *what, tess_rows *out);
+/* The same for a residual activation of `tokens` tokens, which must fit in the workspace. */
+tess_status tess_tp_residual_rows(const tess_tp *tp, const tess_tensor *tensor, int64_t tokens,
+                                  int64_t width, const char *what, tess_rows *out);
 
 /* That last check alone. */
-tess_status tess_tp_check_room(const tess_tp *tp, tess_rows outer, int64_t tokens,
+tess_status tess_tp_check_room(const tess_tp *tp, tess_rows residual, int64_t tokens,
                                const char *what);
 
 /* Checks a tensor of i32 ids in device memory, and counts them. */
@@ -110,8 +109,8 @@ typedef struct tess_tp_chunk {
 /* The only chunk of `tokens` tokens. */
 tess_tp_chunk tess_tp_whole(const tess_tp *tp, int64_t tokens);
 
-/* The first of those in which an activation like `outer` overlaps its product. */
-tess_tp_chunk tess_tp_first_chunk(const tess_tp *tp, tess_rows outer, int64_t tokens);
+/* The first of those in which an activation like `residual` overlaps its product. */
+tess_tp_chunk tess_tp_first_chunk(const tess_tp *tp, tess_rows residual, int64_t tokens);
 
 /* After the last chunk, one with a count of 0. */
 static inline tess_tp_chunk tess_tp_next_chunk(tess_tp_chunk chunk) {
@@ -121,22 +120,22 @@ static inline tess_tp_chunk tess_tp_next_chunk(tess_tp_chunk chunk) {
 }
 
 /* Gathers a chunk of a scattered activation into its place in `workspace`. */
-tess_status tess_tp_gather_chunk(const tess_tp *tp, tess_stream *stream, tess_rows outer,
+tess_status tess_tp_gather_chunk(const tess_tp *tp, tess_stream *stream, tess_rows residual,
                                  tess_tp_chunk chunk, void *workspace);
 
-/* Every token of `outer`, enqueued on `stream`. */
-tess_status tess_tp_gather_rows(const tess_tp *tp, tess_stream *stream, tess_rows outer,
+/* Every token of `residual`, enqueued on `stream`. */
+tess_status tess_tp_gather_rows(const tess_tp *tp, tess_stream *stream, tess_rows residual,
                                 int64_t tokens, tess_rows *all);
 
-/* A sum over ranks into an outer activation. This rank's term goes to `terms`: added to what is
- * there if `accumulate`, and otherwise overwriting it. */
+/* A sum over ranks into a residual activation. This rank's partial sum goes to `partial`: added to
+ * what is there if `accumulate`, and otherwise overwriting it. */
 typedef struct tess_tp_sum {
-    tess_rows outer, terms;
+    tess_rows residual, partial;
     bool add, accumulate;
 } tess_tp_sum;
 
-/* Enqueues nothing. With `add` the sum is added to `outer`. */
-tess_tp_sum tess_tp_sum_begin(const tess_tp *tp, tess_rows outer, int64_t tokens, bool add);
+/* Enqueues nothing. With `add` the sum is added to `residual`. */
+tess_tp_sum tess_tp_sum_begin(const tess_tp *tp, tess_rows residual, int64_t tokens, bool add);
 tess_status tess_tp_sum_chunk(const tess_tp *tp, tess_stream *stream, const tess_tp_sum *sum,
                               tess_tp_chunk chunk);
 /* All tokens as one chunk. */

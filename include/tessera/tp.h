@@ -3,9 +3,9 @@
  * Weights are DTensors on tess_tp_mesh, in PyTorch's [out, in] order unless their style is
  * transposed. Activations are local tensors in device memory: the last dimension is the features
  * and the others together count the tokens.
- * Between blocks an activation is *outer*: each rank has every token or, under sequence
- * parallelism, those of tess_tp_tokens. From a column layer to a row layer it is *inner*: each rank
- * has every token and its own features, of which there may be none.
+ * Between blocks an activation is *residual*: each rank has every token or, under sequence
+ * parallelism, those of tess_tp_tokens. From a column layer to a row layer it is *sharded*: each
+ * rank has every token and its own features, of which there may be none.
  *
  * The layers and the loss enqueue their work on the stream of their tess_tp and return. They are
  * collective over its ranks, allocate nothing, and check arguments only locally. */
@@ -23,7 +23,7 @@ typedef struct tess_tp_opts {
     size_t struct_size;
     tess_stream *stream; /* borrowed; default: the context's */
     int32_t sequence_parallel;
-    /* Sequence parallelism sizes its workspace for the largest outer activation: */
+    /* Sequence parallelism sizes its workspace for the largest residual activation: */
     tess_dtype dtype;   /* default f32 */
     int64_t max_tokens; /* over all the axis's ranks */
     int64_t max_width;
@@ -43,7 +43,7 @@ TESS_API void tess_tp_release(tess_tp **tp);
 /* The one-axis slice of the mesh, on which weights lie. */
 TESS_API tess_mesh *tess_tp_mesh(const tess_tp *tp);
 
-/* How many of `tokens` tokens this rank's outer activations hold, and in *first, unless that is
+/* How many of `tokens` tokens this rank's residual activations hold, and in *first, unless that is
  * NULL, the first of them. Chunks are ceil(tokens / ranks) long, so the last may be short or empty.
  * Without sequence parallelism a rank holds them all. */
 TESS_API int64_t tess_tp_tokens(const tess_tp *tp, int64_t tokens, int64_t *first);
@@ -53,9 +53,9 @@ typedef enum tess_tp_style {
     TESS_TP_COLUMN = 1,     /* weight and bias are cut by output features */
     TESS_TP_ROW = 2,        /* the weight is cut by input features; the bias is whole */
     TESS_TP_VOCABULARY = 3, /* an embedding or an output head, cut by rows */
-    TESS_TP_SEQUENCE = 4,   /* whole, and applied to outer activations, like a block's norm: its
+    TESS_TP_SEQUENCE = 4,   /* whole, and applied to residual activations, like a block's norm: its
                                gradients are partial under sequence parallelism */
-    TESS_TP_SHARED = 5,     /* whole, and applied to inner activations, like a norm of each head:
+    TESS_TP_SHARED = 5,     /* whole, and applied to sharded activations, like a norm of each head:
                                its gradients are always partial */
     /* COLUMN and ROW for a weight that is [in, out] in memory and in files, like GPT-2's: */
     TESS_TP_COLUMN_TRANSPOSED = 6,
@@ -118,8 +118,8 @@ typedef struct tess_tp_linear {
     tess_tp_result output;    /* forward */
     const tess_tensor *output_grad;
     tess_tp_result input_grad, weight_grad, bias_grad;
-    /* Do not communicate: outer arguments hold every token, and an outer result is this rank's term
-     * of a sum. Several layers, or chunks of tokens, can then share one tess_tp_gather and one
+    /* Do not communicate: residual arguments hold every token, and a residual result is this rank's
+     * partial sum. Several layers, or chunks of tokens, can then share one tess_tp_gather and one
      * tess_tp_reduce. */
     int32_t local;
     int32_t reserved; /* 0 */
@@ -139,40 +139,41 @@ typedef struct tess_tp_linear {
  * of its two. It is 0 on the CPU, and if every row starts on 16 bytes. `data` may be NULL. */
 TESS_API size_t tess_tp_linear_workspace_bytes(tess_device device, const tess_tensor *matrix);
 
-/* A layer of style COLUMN or VOCABULARY: outer input, inner output. */
+/* A layer of style COLUMN or VOCABULARY: residual input, sharded output. */
 TESS_API tess_status tess_tp_column_forward(tess_tp *tp, const tess_tp_linear *args);
 
 /* Its gradients. Under sequence parallelism the input is gathered again, not kept. */
 TESS_API tess_status tess_tp_column_backward(tess_tp *tp, const tess_tp_linear *args);
 
-/* A layer of style ROW: inner input, outer output. `output.add` makes it a residual connection. */
+/* A layer of style ROW: sharded input, residual output. `output.add` makes it a residual
+ * connection. */
 TESS_API tess_status tess_tp_row_forward(tess_tp *tp, const tess_tp_linear *args);
 
 /* Its gradients. That of the bias is complete on every rank. The token count comes from
  * `input_grad` or `input`, so one of them is given. */
 TESS_API tess_status tess_tp_row_backward(tess_tp *tp, const tess_tp_linear *args);
 
-/* Sets *all to every token of an outer activation of `tokens` tokens, as [tokens, features]. That
+/* Sets *all to every token of a residual activation of `tokens` tokens, as [tokens, features]. That
  * is `outer` itself, or under sequence parallelism workspace, which stays valid through the loss
  * and `local` calls and until any other call on `tp`. */
 TESS_API tess_status tess_tp_gather(tess_tp *tp, const tess_tensor *outer, int64_t tokens,
                                     tess_tensor *all);
 
-/* Sets *terms to a [tokens, features] buffer for this rank's term of `outer`: `outer` itself, or
- * under sequence parallelism workspace, which is distinct from tess_tp_gather's and as long-lived.
- * Local, and enqueues nothing. */
+/* Sets *terms to a [tokens, features] buffer for this rank's partial sum of `outer`:
+ * `outer` itself, or under sequence parallelism workspace, which is distinct from
+ * tess_tp_gather's and as long-lived. Local, and enqueues nothing. */
 TESS_API tess_status tess_tp_terms(tess_tp *tp, const tess_tensor *outer, int64_t tokens,
                                    tess_tensor *terms);
 
 /* Overwrites `outer` with the sum over ranks of what was written to its tess_tp_terms. */
 TESS_API tess_status tess_tp_reduce(tess_tp *tp, const tess_tensor *outer, int64_t tokens);
 
-/* Looks up every token's i32 id in a weight of style VOCABULARY, giving an outer activation of type
- * f32, bf16 or f16. An id outside the vocabulary gives zeros, and gets no gradient. */
+/* Looks up every token's i32 id in a weight of style VOCABULARY, giving a residual activation of
+ * type f32, bf16 or f16. An id outside the vocabulary gives zeros, and gets no gradient. */
 TESS_API tess_status tess_tp_embedding_forward(tess_tp *tp, const tess_dtensor *weight,
                                                const tess_tensor *ids, const tess_tensor *output);
 
-/* The weight's gradient, from the outer `output_grad`. Here `weight` needs no storage. */
+/* The weight's gradient, from the residual `output_grad`. Here `weight` needs no storage. */
 TESS_API tess_status tess_tp_embedding_backward(tess_tp *tp, const tess_dtensor *weight,
                                                 const tess_tensor *ids,
                                                 const tess_tensor *output_grad,
@@ -207,9 +208,9 @@ TESS_API void tess_tp_loss_release(tess_tp_loss **loss);
 TESS_API tess_status tess_tp_loss_begin(tess_tp_loss *loss, const tess_tensor *targets,
                                         int32_t count);
 
-/* Adds the loss of some tokens, given their inner `logits`. `logits_grad` receives the gradient of
- * the step's mean, times grad_scale; it may be `logits` itself, or NULL. A target that is neither
- * ignored nor in the vocabulary makes the loss NaN. */
+/* Adds the loss of some tokens, given their sharded `logits`. `logits_grad` receives the gradient
+ * of the step's mean, times grad_scale; it may be `logits` itself, or NULL. A target that is
+ * neither ignored nor in the vocabulary makes the loss NaN. */
 TESS_API tess_status tess_tp_cross_entropy(tess_tp_loss *loss, const tess_tensor *logits,
                                            const tess_tensor *targets,
                                            const tess_tensor *logits_grad);

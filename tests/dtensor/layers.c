@@ -45,8 +45,8 @@ static destination prepare(const setting *s, matrix earlier) {
                          false};
 }
 
-static destination prepare_outer(const setting *s) {
-    return prepare(s, outer_share(s->tp, seeded(90, s->tokens, WIDTH)));
+static destination prepare_residual(const setting *s) {
+    return prepare(s, residual_share(s->tp, seeded(90, s->tokens, WIDTH)));
 }
 
 static tess_tp_result into(const destination *d) {
@@ -70,7 +70,7 @@ static int64_t kv_features(const block *b) {
     return (int64_t)b->kv_heads * HEAD_SIZE;
 }
 
-/* The global number of each column of an inner activation. */
+/* The global number of each column of a sharded activation. */
 typedef struct features {
     const int64_t *numbers; /* NULL: all of them */
     int64_t count;
@@ -179,9 +179,9 @@ static void check_block(const setting *s, const void *model) {
     const features fused = {global_indices(params[B_IN]), local_numel(params[B_IN])};
     const features mixed = {global_indices(params[W_OUT]), local_numel(params[W_OUT]) / WIDTH};
 
-    const tess_tensor x = upload(outer_share(s->tp, r.x), s->dtype);
-    const tess_tensor dy = upload(outer_share(s->tp, r.dy), s->dtype);
-    const destination y = prepare_outer(s), dx = prepare_outer(s);
+    const tess_tensor x = upload(residual_share(s->tp, r.x), s->dtype);
+    const tess_tensor dy = upload(residual_share(s->tp, r.dy), s->dtype);
+    const destination y = prepare_residual(s), dx = prepare_residual(s);
     const destination z = prepare(s, zeros(s->tokens, fused.count));
     const destination dh = prepare(s, zeros(s->tokens, mixed.count));
     tess_tp_linear in =
@@ -213,8 +213,8 @@ static void check_block(const setting *s, const void *model) {
     EXPECT(current_stats().allocations == before.allocations);
     EXPECT(test_size() > 1 || current_stats().collectives == before.collectives);
 
-    expect_result(s, &dx, outer_share(s->tp, r.dx), "the input's gradient");
-    expect_result(s, &y, outer_share(s->tp, r.y), "the output");
+    expect_result(s, &dx, residual_share(s->tp, r.dx), "the input's gradient");
+    expect_result(s, &y, residual_share(s->tp, r.y), "the output");
     for (int i = 0; i < PARAM_COUNT; i++) {
         expect_param_grad(s, params[i], &grads[i], r.grads[i]);
         tess_dtensor_release(&params[i]);
@@ -291,12 +291,12 @@ static void run_head(const setting *s, tess_tp_loss *loss, const tess_dtensor *t
                      const tess_tensor *hidden_grad, const tess_tensor *table_grad) {
     const tess_shape chunk_shape = TESS_SHAPE(CHUNK_TOKENS, local_numel(table) / WIDTH);
     const tess_tensor buffer = device_tensor(chunk_shape, s->dtype, NULL);
-    tess_tensor all, terms;
+    tess_tensor all, partial;
     ALL_OK(tess_tp_gather(s->tp, hidden, s->tokens, &all));
-    ALL_OK(tess_tp_terms(s->tp, hidden_grad, s->tokens, &terms));
+    ALL_OK(tess_tp_terms(s->tp, hidden_grad, s->tokens, &partial));
     for (int64_t first = 0; first < s->tokens; first += CHUNK_TOKENS) {
         const int64_t count = tess_min(CHUNK_TOKENS, s->tokens - first);
-        const tess_tensor x = some_rows(&all, first, count), dx = some_rows(&terms, first, count);
+        const tess_tensor x = some_rows(&all, first, count), dx = some_rows(&partial, first, count);
         const tess_tensor logits = some_rows(&buffer, 0, count);
         const tess_tensor wanted = some_rows(targets, first, count);
         const tess_tp_linear head =
@@ -324,11 +324,11 @@ static void check_model(const setting *s, const void *model) {
     ALL_OK(tess_tp_loss_create(s->tp, table, IGNORED, &opts, &loss));
 
     const tess_shape flat = TESS_SHAPE(s->tokens);
-    const tess_shape outer = TESS_SHAPE(tess_tp_tokens(s->tp, s->tokens, NULL), WIDTH);
+    const tess_shape residual = TESS_SHAPE(tess_tp_tokens(s->tp, s->tokens, NULL), WIDTH);
     const tess_tensor ids = device_tensor(flat, TESS_I32, r.ids.items);
     const tess_tensor targets = device_tensor(flat, TESS_I32, r.targets.items);
-    const tess_tensor hidden = device_tensor(outer, s->dtype, NULL);
-    const tess_tensor hidden_grad = device_tensor(outer, s->add ? TESS_F32 : s->dtype, NULL);
+    const tess_tensor hidden = device_tensor(residual, s->dtype, NULL);
+    const tess_tensor hidden_grad = device_tensor(residual, s->add ? TESS_F32 : s->dtype, NULL);
     const tess_tensor table_grad = upload(param_share(table, zeros(vocabulary, WIDTH)), TESS_F32);
     EXPECT_OK(tess_tp_loss_begin(loss, &targets, 1));
     EXPECT_OK(tess_tp_embedding_forward(s->tp, table, &ids, &hidden));
@@ -343,8 +343,8 @@ static void check_model(const setting *s, const void *model) {
     EXPECT_OK(tess_tp_loss_read(loss, &mean, &counted));
     EXPECT_NEAR(mean, r.loss, tolerance * r.loss);
     EXPECT(counted == r.counted);
-    expect_matrix(&hidden, outer_share(s->tp, r.hidden), 0, "the embedding");
-    expect_matrix(&hidden_grad, outer_share(s->tp, r.hidden_grad), tolerance, "hidden_grad");
+    expect_matrix(&hidden, residual_share(s->tp, r.hidden), 0, "the embedding");
+    expect_matrix(&hidden_grad, residual_share(s->tp, r.hidden_grad), tolerance, "hidden_grad");
     expect_matrix(&table_grad, param_share(table, r.table_grad), tolerance, "table_grad");
     tess_tp_loss_release(&loss);
     tess_dtensor_release(&table);

@@ -31,9 +31,9 @@ static matrix some_columns(matrix m, int64_t first, int64_t count) {
     return part;
 }
 
-static matrix share_of(const form *f, bool outer, matrix m) {
+static matrix share_of(const form *f, bool residual, matrix m) {
     const tess_span own = tess_chunk(FEATURES, test_size(), test_rank());
-    return outer ? outer_share(f->tp, m) : some_columns(m, own.begin, own.end - own.begin);
+    return residual ? residual_share(f->tp, m) : some_columns(m, own.begin, own.end - own.begin);
 }
 
 /* A tensor that is to hold `expected`, with the memory behind it. */
@@ -59,9 +59,9 @@ static buffer awaiting(const form *f, matrix earlier, matrix term, bool padded) 
     return b;
 }
 
-static buffer awaiting_activation(const form *f, bool outer, matrix term) {
+static buffer awaiting_activation(const form *f, bool residual, matrix term) {
     const matrix earlier = whole_numbers(9, term.rows, term.columns);
-    return awaiting(f, share_of(f, outer, earlier), share_of(f, outer, term), f->padded);
+    return awaiting(f, share_of(f, residual, earlier), share_of(f, residual, term), f->padded);
 }
 
 static buffer awaiting_grad(const form *f, const tess_dtensor *param, matrix term) {

@@ -47,7 +47,7 @@ matrix column_sums(matrix m) {
     return result;
 }
 
-matrix outer_share(const tess_tp *tp, matrix m) {
+matrix residual_share(const tess_tp *tp, matrix m) {
     int64_t first = 0;
     const int64_t rows = tess_tp_tokens(tp, m.rows, &first);
     return (matrix){rows, m.columns, at(m, first, 0)};

@@ -27,8 +27,8 @@ matrix product(matrix a, matrix b);
 matrix plus(matrix a, matrix b);
 matrix column_sums(matrix m);
 
-/* This rank's tokens of an outer activation. */
-matrix outer_share(const tess_tp *tp, matrix m);
+/* This rank's tokens of a residual activation. */
+matrix residual_share(const tess_tp *tp, matrix m);
 
 /* This rank's elements of a parameter, or of its gradient. */
 matrix param_share(const tess_dtensor *param, matrix m);

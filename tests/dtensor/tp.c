@@ -208,9 +208,10 @@ static void norm_replicas_stay_bit_equal(void **state) {
     tess_dtensor *norm = styled(tp, (tess_tp_rule){"w", TESS_TP_SEQUENCE}, shape);
     const tess_tensor *weight = tess_dtensor_local(norm);
     for (int step = 0; step < 10; step++) {
-        const matrix terms = seeded(4 * step + test_rank(), 1, WIDTH);
-        for (int i = 0; i < WIDTH; i++) terms.items[i] /= 3 + test_rank(); /* so that sums round */
-        const tess_tensor grad = device_tensor(shape, TESS_F32, terms.items);
+        const matrix partial = seeded(4 * step + test_rank(), 1, WIDTH);
+        for (int i = 0; i < WIDTH; i++)
+            partial.items[i] /= 3 + test_rank(); /* so that sums round */
+        const tess_tensor grad = device_tensor(shape, TESS_F32, partial.items);
         EXPECT_OK(tess_dtensor_sum_partial_grad(norm, test_stream(), &grad));
         EXPECT_OK(
             tess_op_add(test_stream(), weight->data, TESS_F32, grad.data, TESS_F32, WIDTH, -0.1));
