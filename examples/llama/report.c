@@ -1,5 +1,6 @@
 #include "report.h"
 
+#include <jansson.h>
 #include <math.h>
 #include <stdarg.h>
 #include <sys/resource.h>
@@ -131,32 +132,36 @@ void llama_report_start(const llama_trainer *t) {
     }
 }
 
-/* With all its digits. JSON has no NaN or infinity, so those are null. */
-static void print_result(const char *key, double value) {
-    printf(isfinite(value) ? ", \"%s\": %.17g" : ", \"%s\": null", key, value);
+/* JSON has no NaN or infinity, so those are null. */
+static json_t *result(double value) {
+    return isfinite(value) ? json_real(value) : json_null();
 }
 
-static void print_count(const char *key, int64_t value) {
-    printf(", \"%s\": %lld", key, (long long)value);
+static void print_object(json_t *object) {
+    if (json_dumpf(object, stdout, 0) == 0) putchar('\n');
+    json_decref(object);
 }
 
 static void print_json(const llama_record *r, double tokens_per_second) {
-    printf("{\"step\": %lld", (long long)r->step);
-    print_result("loss", r->loss);
-    print_result("grad_norm", r->grad_norm);
-    printf(", \"seconds\": %.6f", r->seconds);
-    print_count("peak_rss_mb", r->peak_rss_bytes >> 20);
-    if (r->validated) print_result("val_loss", r->val_loss);
-    printf(
-        ", \"skipped\": %s, \"lr\": %.9g, \"tokens_per_second\": %.1f, \"exposed_seconds\": %.6f",
-        r->skipped ? "true" : "false", r->lr, tokens_per_second, r->exposed_seconds);
-    print_count("device_bytes", r->device_peak_bytes);
-    print_count("host_bytes", r->host_peak_bytes);
-    print_count("allocations", r->allocations);
-    print_count("replicate_bytes", r->traffic.replicate);
-    print_count("dp_bytes", r->traffic.dp);
-    print_count("tp_bytes", r->traffic.tp);
-    puts("}");
+    // clang-format off
+    print_object(json_pack("{sI so so so sI so* sb so so so sI sI sI sI sI sI}",
+        "step", (json_int_t)r->step,
+        "loss", result(r->loss),
+        "grad_norm", result(r->grad_norm),
+        "seconds", result(r->seconds),
+        "peak_rss_mb", (json_int_t)(r->peak_rss_bytes >> 20),
+        "val_loss", r->validated ? result(r->val_loss) : NULL,
+        "skipped", r->skipped,
+        "lr", result(r->lr),
+        "tokens_per_second", result(tokens_per_second),
+        "exposed_seconds", result(r->exposed_seconds),
+        "device_bytes", (json_int_t)r->device_peak_bytes,
+        "host_bytes", (json_int_t)r->host_peak_bytes,
+        "allocations", (json_int_t)r->allocations,
+        "replicate_bytes", (json_int_t)r->traffic.replicate,
+        "dp_bytes", (json_int_t)r->traffic.dp,
+        "tp_bytes", (json_int_t)r->traffic.tp));
+    // clang-format on
 }
 
 static void print_text(const llama_options *o, const llama_record *r, double tokens_per_second) {
@@ -189,9 +194,8 @@ void llama_report_step(const llama_trainer *t, const llama_record *record) {
 void llama_report_validation(const llama_trainer *t, const llama_record *record) {
     if (!prints(t)) return;
     if (t->options->json) {
-        printf("{\"step\": %lld", (long long)record->step);
-        print_result("val_loss", record->val_loss);
-        puts("}");
+        print_object(json_pack("{sI so}", "step", (json_int_t)record->step, "val_loss",
+                               result(record->val_loss)));
     } else {
         printf("step %lld  validation loss %.4f\n", (long long)record->step, record->val_loss);
     }
