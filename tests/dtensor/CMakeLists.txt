@@ -16,6 +16,16 @@ tess_add_suite(dtensor_large SOURCES large.c ${support} RANKS 2 LABELS slow)
 tess_add_suite(tp SOURCES tp.c ${support} RANKS 4 STANDIN_RANKS 4)
 tess_add_suite(tp_layers SOURCES layers.c ${support} RANKS 1 2 3 4 DELAYED_RANKS 2 STANDIN_RANKS 3)
 tess_add_suite(tp_linear SOURCES linear.c ${support} RANKS 1 3 4 DELAYED_RANKS 2 STANDIN_RANKS 3)
+tess_add_suite(tp_overlap SOURCES overlap.c RANKS 4 STANDIN_RANKS 4)
+if(TARGET test_tp_overlap_standin)
+  # Without NCCL's implicit order the sum does wait for the prefetch, and the test must notice.
+  tess_add_test(tp_overlap.standin.chained RANKS 4 LABELS standin slow
+                ENV TESSERA_TEST_DEVICE=cuda NCCL_LAUNCH_ORDER_IMPLICIT=0 TESSERA_TIMEOUT=5
+                    TESSERA_TEST_FILTER=*_prefetch COMMAND $<TARGET_FILE:test_tp_overlap_standin>)
+  set_tests_properties(tp_overlap.standin.chained PROPERTIES
+                       PASS_REGULAR_EXPRESSION "rank 0 of 4: failed: tess_stream_sync"
+                       FAIL_REGULAR_EXPRESSION "rank 0 of 4: failed: tess_tp_row_forward")
+endif()
 
 # Python cannot load a library that was built with sanitizers.
 if(NOT TESSERA_SANITIZE)
