@@ -44,7 +44,8 @@ static tess_status choose_chunks(tess_tp *tp, int64_t asked) {
     if (tp->most_chunks) return TESS_OK;
     const bool on_gpu = tess_context_device(context) == TESS_DEVICE_CUDA;
     tp->most_chunks = on_gpu || !tess_group_on_one_host(tp->group) ? DEFAULT_CHUNKS : 1;
-    tp->least_chunk_tokens = on_gpu ? 1024 : 128;
+    /* The CPU packs the weight again for each rank's rows of a chunk. */
+    tp->least_chunk_tokens = on_gpu ? 1024 : 128 * (tp->scattered ? tp->size : 1);
     tp->least_chunk_bytes = on_gpu ? 4 << 20 : 128 << 10;
     return TESS_OK;
 }

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Whether communication hides behind compute between hosts: two network namespaces joined by a
-# rate-limited link. FSDP runs turn about with and without prefetching, and TP with and without chunks.
+# rate-limited link. In turn, FSDP with and without prefetching, and TP with and without chunks.
 #     overlap.sh BUILD_FOLDER MODEL_FOLDER [RATE]
 # shellcheck source=tests/system/common.sh
 . "$(dirname "$0")/../system/common.sh"
