@@ -45,7 +45,8 @@ need_environment() {
 # Points TESSERA_PYTHON at a Python with PyTorch, unless the caller has.
 need_pytorch() {
     [ -z "${TESSERA_PYTHON-}" ] || return 0
-    local folder=$PWD/build/pytorch others=(transformers safetensors h5py numpy)
+    local folder=$PWD/build/pytorch others=(transformers safetensors h5py numpy peft pyarrow
+        tensorboard)
     if ! command -v micromamba >/dev/null; then
         need_environment "$folder" torch matplotlib "${others[@]}"
     elif [ ! -x "$folder/bin/python" ]; then

@@ -17,6 +17,6 @@ target_link_options(tess_allocation_faults INTERFACE LINKER:--wrap=calloc,--wrap
 
 # The stand-in comes first: the suites after it link against it.
 foreach(folder standin core runtime backend dtensor nn ext shard state_dict checkpoint formats llama
-               gpu api system bench)
+               python gpu api system bench)
   add_subdirectory(${folder})
 endforeach()
