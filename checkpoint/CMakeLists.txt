@@ -20,6 +20,6 @@ tess_folder_sources(tess_offline_objects foreign/hdf5 lzf.c plain_hdf5_reader.c 
 tess_folder_sources(tess_runtime_objects distributed
   load/load.c load/match.c load/report.c ranks/together.c ranks/transfer.c
   save/assign.c save/merge.c save/offer.c save/prepare.c save/save.c save/saver.c save/gather.c
-  series/find.c series/series.c)
+  series/find.c series/journal.c series/keep.c series/series.c)
 
 add_subdirectory(tool)

@@ -48,7 +48,7 @@ cleanup:
 
 static tess_status open_source(tess_reader *reader, const tess_reader_opts *opts) {
     struct stat found;
-    if (stat(reader->path, &found) != 0) {
+    if (tess_io_stat(reader->path, true, &found) != 0) {
         const int cause = errno;
         return TESS_FAIL(cause == ENOENT || cause == ENOTDIR ? TESS_ERR_NOT_FOUND : TESS_ERR_IO,
                          "%s", strerror(cause));

@@ -64,6 +64,7 @@ typedef struct tess_write_plan {
     tess_placement (*placements)[TESS_MAX_AXES]; /* of each tensor */
     char **files;                                /* paths to copy */
     int64_t file_count;
+    const struct tess_manifest *identity; /* if not NULL, it has the id and the history to write */
 } tess_write_plan;
 
 /* The non-empty boxes of catalog.tensors[index] on the plan's mesh, each once, in a heap array that

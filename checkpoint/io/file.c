@@ -3,10 +3,11 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
-#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -18,6 +19,46 @@ tess_status tess_io_errno(const char *action, const char *path) {
     if (code == ENOMEM) status = TESS_ERR_MEMORY;
     char text[128];
     return TESS_FAIL(status, "cannot %s %s: %s", action, path, strerror_r(code, text, sizeof text));
+}
+
+bool tess_io_back_off(int *tries) {
+    static const useconds_t milliseconds[] = {1, 10, 100, 500, 1000, 2000};
+    if (*tries == (int)TESS_COUNT_OF(milliseconds)) return false;
+    const int code = errno;
+    usleep(1000 * milliseconds[(*tries)++]);
+    errno = code;
+    return true;
+}
+
+static bool try_again(int *tries) {
+    const bool may_pass = errno == EIO || errno == ESTALE || errno == EAGAIN ||
+                          errno == ETIMEDOUT || errno == ENOTCONN || errno == ESHUTDOWN ||
+                          errno == EREMOTEIO || errno == EBUSY || errno == ENFILE;
+    return errno == EINTR || (may_pass && tess_io_back_off(tries));
+}
+
+int tess_io_stat(const char *path, bool follow, struct stat *info) {
+    for (int tries = 0; (follow ? stat(path, info) : lstat(path, info)) != 0;) {
+        if (!try_again(&tries)) return -1;
+    }
+    return 0;
+}
+
+/* NFS remembers for up to a minute what a name led to, or that it led nowhere. Opening the folder
+ * above makes it ask the server whether that has changed. */
+void tess_io_await(const char *path, double seconds) {
+    char above[PATH_MAX];
+    snprintf(above, sizeof above, "%s%s", *path == '/' ? "" : "./", path);
+    for (tess_stopwatch watch = {0};; usleep(100000)) {
+        for (char *slash = above; (slash = strchr(slash + 1, '/')); *slash = '/') {
+            *slash = '\0';
+            const int fd = open(above, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+            if (fd >= 0) close(fd);
+        }
+        struct stat info;
+        if (stat(path, &info) == 0 || (errno != ENOENT && errno != ESTALE)) return;
+        if (tess_stopwatch_read(&watch, 0.1) > seconds) return;
+    }
 }
 
 static bool stays_inside(const char *name) {
@@ -67,13 +108,17 @@ static tess_status open_regular(const char *folder, const char *name, int flags,
     tess_status status = TESS_OK;
     struct stat info;
     /* Without O_NONBLOCK, opening a named pipe would wait for its other end. */
-    file->fd = open(file->path, flags | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, 0666);
+    int tries = 0;
+    do {
+        file->fd = open(file->path, flags | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, 0666);
+    } while (file->fd < 0 && !(flags & O_CREAT) && try_again(&tries));
     if (file->fd < 0 || fstat(file->fd, &info) != 0) {
         status = tess_io_errno(action, file->path);
     } else if (!S_ISREG(info.st_mode)) {
         status = TESS_FAIL(TESS_ERR_CORRUPT, "%s is not a regular file", file->path);
     } else {
         file->bytes = info.st_size;
+        file->inode = info.st_ino;
         (void)fcntl(file->fd, F_SETFL, 0);
     }
     if (status != TESS_OK) tess_io_close(file);
@@ -98,11 +143,26 @@ void tess_io_skip_sync(tess_io_file *file) {
     file->skip_sync = true;
 }
 
+/* A stale handle never recovers, so the descriptor gets a new one, unless the file has changed. */
+static void reopen(const tess_io_file *file) {
+    const int fd = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    if (fd < 0) return;
+    struct stat info;
+    if (fstat(fd, &info) == 0 && info.st_ino == file->inode && info.st_size == file->bytes) {
+        (void)dup3(fd, file->fd, O_CLOEXEC);
+    }
+    close(fd);
+}
+
 tess_status tess_io_read(const tess_io_file *file, void *data, int64_t bytes, int64_t offset) {
+    int tries = 0;
     for (int64_t done = 0; done < bytes;) {
         const ssize_t got =
             pread(file->fd, (char *)data + done, (size_t)(bytes - done), offset + done);
-        if (got < 0 && errno == EINTR) continue;
+        if (got < 0 && try_again(&tries)) {
+            if (errno == ESTALE) reopen(file);
+            continue;
+        }
         if (got < 0) return tess_io_errno("read", file->path);
         if (got == 0) {
             return TESS_FAIL(TESS_ERR_CORRUPT, "%s is truncated: it ends before byte %" PRId64,
@@ -198,13 +258,16 @@ static int compare_names(const void *a, const void *b) {
 
 tess_status tess_io_list(const char *folder, tess_io_listing *listing) {
     *listing = (tess_io_listing){0};
-    DIR *stream = opendir(folder);
+    DIR *stream;
+    int tries = 0;
+    while (!(stream = opendir(folder)) && try_again(&tries)) continue;
     if (!stream) return tess_io_errno("list", folder);
     tess_status status = TESS_OK;
     size_t capacity = 0;
     for (;;) {
         errno = 0;
         const struct dirent *entry = readdir(stream);
+        if (!entry && try_again(&tries)) continue;
         if (!entry) break;
         if (strcmp(entry->d_name, ".") == 0 || strcmp(entry->d_name, "..") == 0) continue;
         TESS_TRY_GOTO(TESS_RESERVE(listing->names, capacity, listing->count + 1));

@@ -1,8 +1,12 @@
-/* Files and folders by descriptor, with whole transfers and messages that name the path. */
+/* Files and folders by descriptor, with whole transfers and messages that name the path.
+ * Opening, examining, listing and reading are tried again for a few seconds after an error that may
+ * pass, as on a network file system. */
 #ifndef TESS_CHECKPOINT_IO_FILE_H
 #define TESS_CHECKPOINT_IO_FILE_H
 
 #include "dtensor/core/util.h"
+
+#include <sys/stat.h>
 
 /* An open file. All zeros is a closed one. */
 typedef struct tess_io_file {
@@ -10,11 +14,21 @@ typedef struct tess_io_file {
     int fd;
     int direct_fd; /* the same file past the page cache, or -1 */
     int64_t bytes; /* its size when it was opened */
+    ino_t inode;
     bool skip_sync;
 } tess_io_file;
 
 /* Fails with "cannot <action> <path>: <reason>" and the status that fits errno. */
 tess_status tess_io_errno(const char *action, const char *path);
+
+/* Sleeps, longer at each try, and tells whether to try again. Start *tries at 0. Keeps errno. */
+bool tess_io_back_off(int *tries);
+
+/* stat, or without `follow` lstat. */
+int tess_io_stat(const char *path, bool follow, struct stat *info);
+
+/* Waits at most `seconds` until this host sees a folder that another has made. */
+void tess_io_await(const char *path, double seconds);
 
 /* "<folder>/<name>" on the heap, or a copy of `name` if `folder` is NULL. In a folder, a name that
  * is empty, absolute or has a ".." component is refused as CORRUPT. */

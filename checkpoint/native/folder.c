@@ -56,7 +56,7 @@ static tess_status check_no_broken_link(const char *path) {
 tess_status tess_folder_examine(const char *path, tess_folder_state *state) {
     *state = TESS_FOLDER_EMPTY;
     struct stat info;
-    if (stat(path, &info) != 0) {
+    if (tess_io_stat(path, true, &info) != 0) {
         return errno == ENOENT ? check_no_broken_link(path) : tess_io_errno("examine", path);
     }
     if (!S_ISDIR(info.st_mode)) {
@@ -73,7 +73,7 @@ tess_status tess_folder_examine(const char *path, tess_folder_state *state) {
             shards = true;
         } else if (parse_marker(name, &id, &may_publish)) {
             markers = true;
-        } else if (strcmp(name, "lost+found") != 0) {
+        } else if (strcmp(name, "lost+found") != 0 && strcmp(name, TESS_LOCK_NAME) != 0) {
             others = true;
             index |= strcmp(name, TESS_INDEX_NAME) == 0;
         }
@@ -84,7 +84,7 @@ tess_status tess_folder_examine(const char *path, tess_folder_state *state) {
     if (index && !ours) {
         tess_header header;
         const tess_status status = tess_header_peek(path, TESS_INDEX_NAME, &header, &ours);
-        if (status == TESS_ERR_MEMORY) return status;
+        if (status == TESS_ERR_MEMORY || status == TESS_ERR_IO) return status;
         ours &= status != TESS_OK || header.kind == TESS_HEADER_INDEX;
     }
     if (others) *state = TESS_FOLDER_FOREIGN;

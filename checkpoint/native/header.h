@@ -11,6 +11,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the format is little-
 #define TESS_REGION_COUNT 16
 #define TESS_MAX_STRUCTURE_BYTES (16 << 20)
 #define TESS_INDEX_NAME "index.h5"
+#define TESS_LOCK_NAME ".tessera-lock" /* in a series that a job is saving to */
 
 typedef enum tess_header_kind {
     TESS_HEADER_INDEX = 1,
@@ -22,6 +23,17 @@ typedef struct tess_region {
     int64_t offset, bytes;
     uint64_t checksum; /* of a table; payload has block checksums instead */
 } tess_region;
+
+/* A checkpoint's place in a series; see checkpoint/distributed/series/series.h. All zeros if it has
+ * none. */
+typedef struct tess_history {
+    int64_t time_ns; /* since 1970, and later than that of any checkpoint beside it */
+    uint64_t run;
+    uint64_t parent;       /* the id of the checkpoint that it was trained from, or 0 */
+    uint64_t base;         /* the id of the last one in its line that is of another run, or 0 */
+    uint64_t highest : 63; /* of the steps in the series, with this one */
+    uint64_t unhealthy : 1;
+} tess_history;
 
 typedef struct tess_header {
     uint64_t magic;
@@ -37,7 +49,7 @@ typedef struct tess_header {
      * they are checked to notice that one has changed the file. */
     int64_t structure_bytes;
     uint64_t structure_checksum;
-    int64_t reserved[5];
+    tess_history history;
     uint64_t checksum;
 } tess_header;
 _Static_assert(sizeof(tess_header) == 512, "the header fills the smallest user block");

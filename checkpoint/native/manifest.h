@@ -57,6 +57,7 @@ typedef struct tess_value_row {
 /* All zeros is an empty manifest. */
 typedef struct tess_manifest {
     uint64_t id;
+    tess_history history;
     int64_t rank_count; /* 0 in a full file that does not say */
     tess_bytes tables[TESS_TABLE_COUNT];
 } tess_manifest;

@@ -128,7 +128,8 @@ static tess_status read_table(const tess_io_file *file, const tess_region *regio
 
 tess_status tess_manifest_read(const tess_io_file *file, const tess_header *header, bool salvage,
                                tess_manifest *manifest) {
-    *manifest = (tess_manifest){.id = header->id, .rank_count = header->rank};
+    *manifest =
+        (tess_manifest){.id = header->id, .history = header->history, .rank_count = header->rank};
     TESS_TRY(tess_header_check_file(file, header, salvage));
     int64_t room = tess_min(TESS_MAX_TABLE_BYTES, file->bytes);
     for (tess_table table = 0; table < TESS_TABLE_COUNT; table++) {

@@ -247,6 +247,8 @@ static tess_status native_open(const tess_source *source, tess_catalog *catalog,
     catalog->info.format = reader->folder ? TESS_FORMAT_SHARDED : TESS_FORMAT_FULL;
     catalog->info.checksummed = true;
     catalog->info.id = header.id;
+    catalog->info.run = header.history.run;
+    catalog->info.parent = header.history.parent;
 cleanup:
     tess_io_close(&file);
     return status;

@@ -91,6 +91,7 @@ static tess_status build(tess_image_function *populate, design *d, tess_skeleton
     if (d->manifest) {
         TESS_TRY(tess_manifest_check_limits(d->manifest));
         header->id = d->manifest->id;
+        header->history = d->manifest->history;
         header->rank = d->manifest->rank_count;
     }
     TESS_TRY(tess_image_build(populate, d, header->kind != TESS_HEADER_INDEX, skeleton));
@@ -105,9 +106,12 @@ static tess_status build(tess_image_function *populate, design *d, tess_skeleton
     return TESS_OK;
 }
 
-tess_status tess_skeleton_shard(uint64_t id, int64_t rank, const tess_contents *contents,
-                                tess_skeleton *skeleton) {
-    *skeleton = (tess_skeleton){.header = {.kind = TESS_HEADER_SHARD, .id = id, .rank = rank}};
+tess_status tess_skeleton_shard(const tess_manifest *manifest, int64_t rank,
+                                const tess_contents *contents, tess_skeleton *skeleton) {
+    *skeleton = (tess_skeleton){.header = {.kind = TESS_HEADER_SHARD,
+                                           .id = manifest->id,
+                                           .rank = rank,
+                                           .history = manifest->history}};
     design d = {.contents = contents, .block_count = contents->block_count};
     return build(populate_shard, &d, skeleton);
 }

@@ -16,8 +16,8 @@ typedef struct tess_skeleton {
     int64_t image_bytes;
 } tess_skeleton;
 
-tess_status tess_skeleton_shard(uint64_t id, int64_t rank, const tess_contents *contents,
-                                tess_skeleton *skeleton);
+tess_status tess_skeleton_shard(const tess_manifest *manifest, int64_t rank,
+                                const tess_contents *contents, tess_skeleton *skeleton);
 
 tess_status tess_skeleton_index(const tess_manifest *manifest, bool virtual_datasets,
                                 tess_skeleton *skeleton);

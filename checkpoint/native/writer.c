@@ -89,7 +89,7 @@ static tess_status start_target(native_writer *writer, int64_t rank) {
     TESS_TRY_GOTO(tess_manifest_contents(&writer->manifest, rank, INT64_MAX / 2, &contents));
     if (!full && contents.place_count == 0) goto cleanup;
     TESS_TRY_GOTO(full ? tess_skeleton_full(&writer->manifest, contents.block_count, &skeleton)
-                       : tess_skeleton_shard(writer->manifest.id, rank, &contents, &skeleton));
+                       : tess_skeleton_shard(&writer->manifest, rank, &contents, &skeleton));
     TESS_TRY_GOTO(open_target(writer, rank, true));
     TESS_TRY_GOTO(tess_skeleton_write(&skeleton, full ? &writer->manifest : NULL, &t->output.file));
     for (int i = 0; i < TESS_REGION_COUNT; i++) t->offsets[i] = skeleton.header.regions[i].offset;
@@ -127,6 +127,10 @@ static tess_status native_begin(const tess_write_plan *plan, void **state) {
     const bool full = plan->catalog.info.format == TESS_FORMAT_FULL;
     tess_manifest *manifest = &writer->manifest;
     TESS_TRY(tess_manifest_describe(manifest, &plan->catalog));
+    if (plan->identity) {
+        manifest->id = plan->identity->id;
+        manifest->history = plan->identity->history;
+    }
     if (!full) manifest->rank_count = tess_max(1, manifest->rank_count);
     for (int64_t t = 0; t < plan->catalog.info.tensor_count; t++) {
         TESS_TRY(add_tiling(manifest, plan, t, full));

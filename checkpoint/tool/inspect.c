@@ -64,6 +64,11 @@ static void print_summary(const inspection *in) {
     printf(": %s, %s, %s, %s\n", tess_format_name(info->format),
            format_count(in->tensors.count, "tensor").text, format_count(numel, "element").text,
            format_bytes(in->tensors.bytes).text);
+    if (info->run) {
+        printf("checkpoint %016" PRIx64 " of run %016" PRIx64, info->id, info->run);
+        if (info->parent) printf(", trained from %016" PRIx64, info->parent);
+        putchar('\n');
+    }
     if (info->rank_count == 0) return;
     printf("saved by %s", format_count(info->rank_count, "rank").text);
     for (int axis = 0; axis < info->mesh.ndim; axis++) {

@@ -130,6 +130,7 @@ tess_status tess_context_destroy(tess_context **handle) {
     tess_context *context = *handle;
     *handle = NULL;
     if (context->extension.release) context->extension.release(context->extension.data);
+    if (context->journal.release) context->journal.release(context->journal.data);
     tess_status status = tess_context_fail(context, tess_context_sync(context));
     /* Freeing communicators blocks, so first meet under the time-out. Ranks that are elsewhere
      * would never come to free them. */
@@ -202,6 +203,14 @@ const tess_context_opts *tess_context_options(const tess_context *context) {
 
 bool tess_context_allows_threads(const tess_context *context) {
     return context->mpi_threads;
+}
+
+tess_attachment *tess_context_journal(tess_context *context) {
+    return &context->journal;
+}
+
+struct tess_optim **tess_context_stepped(tess_context *context) {
+    return &context->stepped;
 }
 
 tess_attachment *tess_context_extension(tess_context *context) {

@@ -87,7 +87,9 @@ struct tess_context {
     tess_stream *compute, *streams;
     tess_group *world, *groups;
     tess_observer observer;
-    tess_attachment extension; /* the default FSDP extension */
+    tess_attachment extension;  /* the default FSDP extension */
+    tess_attachment journal;    /* of checkpoints */
+    struct tess_optim *stepped; /* the optimizer that took the latest step, while it lives */
 
     /* The rest belongs to dtensor/runtime/. */
     tess_stats stats;

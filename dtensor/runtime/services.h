@@ -28,6 +28,12 @@ typedef struct tess_attachment {
 /* Where the default FSDP extension is kept. */
 tess_attachment *tess_context_extension(tess_context *context);
 
+/* Where the record of what it did with checkpoints is kept. */
+tess_attachment *tess_context_journal(tess_context *context);
+
+/* Where the optimizer that took the latest step notes itself, for as long as it lives. */
+struct tess_optim **tess_context_stepped(tess_context *context);
+
 /* In the delayed mode, enqueues overwriting a buffer that is being given up with NaN bytes, so that
  * a late reader shows. Does nothing in other modes. */
 tess_status tess_stream_poison(tess_stream *stream, void *data, size_t bytes);

@@ -1,7 +1,7 @@
 # The trainer sits on the public headers alone. Tests link it to the CUDA stand-in too.
 add_library(llama_trainer STATIC
   checkpoints.c config.c data.c estimate.c families.c fields.c network.c options.c report.c rope.c
-  sample.c setup.c train.c weights.c)
+  sample.c settings.c setup.c train.c weights.c)
 target_sources(llama_trainer PRIVATE data_open.c text.c)
 target_include_directories(llama_trainer
                            PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)

@@ -1,14 +1,12 @@
 /* --save and --resume. A checkpoint has all that decides later steps: the f32 weights, AdamW's
- * state, the step, the position in the data, and the model's config. */
+ * state, the step, the position in the data, the model's config and the settings. */
 #include "report.h"
 #include "trainer.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <tessera/state_dict.h>
-#include <unistd.h>
 
 typedef struct path_text {
     char text[PATH_MAX + 32];
@@ -23,22 +21,33 @@ static path_text step_path(const llama_trainer *t, int64_t step) {
     return path;
 }
 
-/* To learn that the folder is unusable only at the first save could cost hours of training. Checks
- * the nearest folder on the path that exists. */
-static tess_status check_writable(const char *folder) {
-    path_text path;
-    snprintf(path.text, sizeof path.text, "%s%s/", folder[0] == '/' ? "" : "./", folder);
-    for (char *slash; (slash = strrchr(path.text, '/')); *slash = 0) {
-        slash[1] = 0;
-        if (access(path.text, W_OK | X_OK) == 0) return TESS_OK;
-        if (errno != ENOENT) break;
+static const char *const *abandoned_in(const tess_found_checkpoint *found) {
+    return found->passed_over + found->passed_over_count - found->abandoned_count;
+}
+
+static void warn_of_abandoned(const llama_trainer *t, const tess_found_checkpoint *found) {
+    if (found->abandoned_count == 0) return;
+    char list[PATH_MAX] = "";
+    int64_t named = 0;
+    for (size_t used = 0; named < found->abandoned_count && used < sizeof list / 2; named++) {
+        const char *entry = abandoned_in(found)[named];
+        snprintf(list + used, sizeof list - used, "%s%.*s", named ? ", " : "",
+                 (int)(strrchr(entry, ':') - entry), entry);
+        used = strlen(list);
     }
-    return FAIL(TESS_ERR_IO, "--save: cannot write to %s: %s", folder, strerror(errno));
+    llama_warn(t,
+               "%s%s %s from an earlier run, and abandoned by this one: kept, renamed to "
+               "step-N.old-ID if in the way, and resumed only by name",
+               list, named < found->abandoned_count ? " and more" : "", named > 1 ? "are" : "is");
 }
 
 tess_status llama_checkpoints_find(llama_trainer *t) {
     const llama_options *o = t->options;
-    if (o->save) TRY(tess_group_agree(t->everyone, check_writable(o->save)));
+    /* To learn only at the first save that the folder is unusable could cost hours of training. */
+    if (o->save) {
+        TRY(tess_error_wrap(tess_checkpoint_claim(t->mesh, o->save), "--save: cannot write to %s",
+                            o->save));
+    }
     if (!o->resume) return TESS_OK;
     const bool automatic = strcmp(o->resume, "auto") == 0;
     const char *folder = automatic ? o->save : o->resume;
@@ -46,9 +55,10 @@ tess_status llama_checkpoints_find(llama_trainer *t) {
     if (status != TESS_OK && !(automatic && status == TESS_ERR_NOT_FOUND)) {
         return tess_error_wrap(status, "--resume");
     }
-    for (int64_t i = 0; i < t->resumed->passed_over_count; i++) {
+    for (int64_t i = 0; i < t->resumed->passed_over_count - t->resumed->abandoned_count; i++) {
         llama_warn(t, "passing over %s", t->resumed->passed_over[i]);
     }
+    warn_of_abandoned(t, t->resumed);
     if (status == TESS_OK) return TESS_OK;
     llama_warn(t, "%s has no checkpoint to resume: starting at step 1", folder);
     tess_found_checkpoint_release(&t->resumed);
@@ -87,35 +97,45 @@ static tess_status resume(llama_trainer *t) {
     TRY(tess_optim_set_state_dict(t->optim, t->state, NULL));
     TRY(tess_state_dict_get_int(t->state, "step", &t->step));
     TRY(tess_state_dict_get_int(t->state, "data_position", &t->position));
-    if (t->step < 0 || t->position < 0 || t->position > INT64_MAX / 2) {
+    (void)tess_state_dict_get_int(t->state, "skipped_in_a_row", &t->skipped); /* it may have none */
+    if (t->step < 0 || t->skipped < 0 || t->skipped > t->step || t->position < 0 ||
+        t->position > INT64_MAX / 2) {
         return FAIL(TESS_ERR_CORRUPT, "%s has an impossible step or data position", path);
     }
     llama_note(t, "resumed from %s at step %lld", path, (long long)t->step);
 
-    double in_place = t->options->save && same_file(path, step_path(t, t->step).text);
-    TRY(tess_group_host_all_reduce(t->everyone, &in_place, 1, TESS_MIN));
+    if (t->skipped > 0) {
+        llama_warn(t, "%s was saved after %lld skipped updates", path, (long long)t->skipped);
+    }
+
+    /* Only rank 0 looks, since NFS would remember on other hosts that the step was missing. */
+    bool in_place = t->options->save && tess_context_rank(t->context) == 0 &&
+                    same_file(path, step_path(t, t->step).text);
+    TRY(tess_group_host_broadcast(t->everyone, &in_place, sizeof in_place, 0));
     if (in_place) t->saved_step = t->step;
     return TESS_OK;
 }
 
-/* A later --resume takes the highest step, which might then be another run's. */
-static tess_status warn_of_later_steps(const llama_trainer *t) {
-    const tess_find_opts opts = TESS_FIND_OPTS(.skip_payload = true);
+/* Names the steps in --save that this run does not continue, unless its search has done so. */
+static tess_status warn_of_other_lines(const llama_trainer *t) {
+    const tess_find_opts opts = TESS_FIND_OPTS(.skip_payload = true, .own_line = true);
     tess_found_checkpoint *found = NULL;
     const tess_status status = tess_checkpoint_find(t->mesh, t->options->save, &opts, &found);
-    if (status == TESS_OK && found->step > t->step) {
-        llama_warn(t, "%s is from an earlier run; this one replaces the steps that it saves again",
-                   found->path);
-    }
+    if (!found) return tess_error_wrap(status, "--save");
+    const int64_t count = found->abandoned_count;
+    const bool told = count > 0 && t->resumed && t->resumed->abandoned_count == count &&
+                      strcmp(*abandoned_in(t->resumed), *abandoned_in(found)) == 0;
+    if (!told) warn_of_abandoned(t, found);
     tess_found_checkpoint_release(&found);
-    return tess_context_status(t->context);
+    return TESS_OK;
 }
 
 tess_status llama_checkpoints_open(llama_trainer *t) {
     if (!t->resumed && !t->options->save) return TESS_OK;
     TRY(tess_group_agree(t->everyone, list_state(t)));
     if (t->resumed) TRY(resume(t));
-    if (t->options->save && t->saved_step < 0) TRY(warn_of_later_steps(t));
+    TRY(llama_settings_store(t));
+    if (t->options->save) TRY(warn_of_other_lines(t));
     return t->options->save_every ? tess_saver_create(t->mesh, &t->saver) : TESS_OK;
 }
 
@@ -130,9 +150,12 @@ static tess_status collect_save(llama_trainer *t, bool wait) {
 }
 
 static tess_status save(llama_trainer *t, bool background) {
-    const tess_save_opts opts = TESS_SAVE_OPTS(.keep = t->options->keep);
+    const tess_save_opts opts =
+        TESS_SAVE_OPTS(.keep = t->options->keep, .unhealthy = t->skipped > 0);
     const path_text path = step_path(t, t->step);
     TRY(tess_group_agree(t->everyone, set_values(t)));
+    TRY(tess_group_agree(t->everyone, tess_state_dict_set_int(t->state, "skipped_in_a_row",
+                                                              t->skipped, TESS_SCOPE_REPLICATED)));
     if (background) {
         TRY(tess_saver_start(t->saver, t->state, path.text, &opts));
         t->saving_step = t->step;
@@ -153,4 +176,27 @@ tess_status llama_checkpoints_tick(llama_trainer *t) {
 tess_status llama_checkpoints_finish(llama_trainer *t) {
     TRY(collect_save(t, true));
     return t->options->save && t->saved_step != t->step ? save(t, false) : TESS_OK;
+}
+
+/* The weights of the last update are those that fail, so an earlier checkpoint is the better. */
+tess_status llama_checkpoints_give_up(llama_trainer *t) {
+    TRY(collect_save(t, true));
+    const int64_t updated = t->step - t->skipped;
+    const char *back = NULL;
+    tess_found_checkpoint *found = NULL;
+    for (int64_t before = max64(1, updated); t->options->save && !back && before <= updated + 1;
+         before++) {
+        const tess_find_opts opts = TESS_FIND_OPTS(.own_line = true, .before_step = before);
+        tess_found_checkpoint_release(&found);
+        (void)tess_checkpoint_find(t->mesh, t->options->save, &opts, &found);
+        if (found) back = found->path;
+    }
+    if (!back && t->resumed && t->resumed->step <= updated) back = t->resumed->path;
+    tess_error_set(TESS_ERR_STATE,
+                   "%lld updates in a row were skipped, from step %lld on (--max-skipped); %s%s",
+                   (long long)t->skipped, (long long)updated + 1,
+                   back ? "go back with --resume " : "there is no earlier checkpoint to go back to",
+                   back ? back : "");
+    tess_found_checkpoint_release(&found);
+    return TESS_ERR_STATE;
 }

@@ -26,7 +26,7 @@ static tess_status read_block(const llama_data *data, int64_t first, int64_t cou
     return TESS_OK;
 }
 
-static tess_status read_tokens(const llama_data *data, int64_t first, int64_t count, int32_t *out) {
+tess_status llama_data_tokens(const llama_data *data, int64_t first, int64_t count, int32_t *out) {
     for (int64_t done = 0; done < count; done += BLOCK_TOKENS) {
         const int64_t block = min64(BLOCK_TOKENS, count - done);
         TRY(tess_error_wrap(read_block(data, first + done, block, out + done), "%s", data->path));
@@ -39,7 +39,8 @@ tess_status llama_data_check(const llama_data *data, int64_t share, int64_t shar
     const llama_range mine = even_share(min64(data->tokens, 1 << 28), shares, share);
     int32_t tokens[BLOCK_TOKENS];
     for (int64_t done = 0; done < mine.count; done += BLOCK_TOKENS) {
-        TRY(read_tokens(data, mine.first + done, min64(BLOCK_TOKENS, mine.count - done), tokens));
+        TRY(llama_data_tokens(data, mine.first + done, min64(BLOCK_TOKENS, mine.count - done),
+                              tokens));
     }
     return TESS_OK;
 }
@@ -49,8 +50,8 @@ tess_status llama_data_read(const llama_data *data, int64_t first, int64_t count
     const int64_t seq = data->seq, samples = (data->tokens - 1) / seq;
     for (int64_t i = 0; i < count; i++, inputs += seq, targets += seq) {
         const int64_t start = (first + i) % samples * seq;
-        TRY(read_tokens(data, start, 1, inputs));
-        TRY(read_tokens(data, start + 1, seq, targets));
+        TRY(llama_data_tokens(data, start, 1, inputs));
+        TRY(llama_data_tokens(data, start + 1, seq, targets));
         memcpy(inputs + 1, targets, (seq - 1) * sizeof *inputs);
     }
     return TESS_OK;

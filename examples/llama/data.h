@@ -40,6 +40,9 @@ void llama_data_close(llama_data *data);
  * so that a wrong file fails before training and a huge one does not delay it. */
 tess_status llama_data_check(const llama_data *data, int64_t share, int64_t shares);
 
+/* Reads `count` tokens from number `first` on, checking each. */
+tess_status llama_data_tokens(const llama_data *data, int64_t first, int64_t count, int32_t *out);
+
 /* Fills [count, seq] inputs and targets from sample `first` on, checking each token. */
 tess_status llama_data_read(const llama_data *data, int64_t first, int64_t count, int32_t *inputs,
                             int32_t *targets);

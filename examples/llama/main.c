@@ -2,8 +2,11 @@
  *
  * To read it, start with train.c (the loop), network.c (the layers) and families.c. */
 #include "estimate.h"
+#include "report.h"
 #include "trainer.h"
 
+#include <fcntl.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -27,23 +30,30 @@ static void print_error(void) {
 /* --help, --version and --plan start no job. */
 static int answer(const llama_options *options) {
     if (!launched_first()) return EXIT_SUCCESS;
+    tess_status status = TESS_OK;
     if (options->help) {
         llama_options_help(stdout);
     } else if (options->version) {
         printf("tessera-llama %s\n", tess_version());
-    } else if (llama_estimate_print(options) != TESS_OK) {
-        print_error();
-        return EXIT_FAILURE;
+    } else {
+        status = llama_estimate_print(options);
     }
-    return EXIT_SUCCESS;
+    if (status == TESS_OK && llama_report_flush() == TESS_OK) return EXIT_SUCCESS;
+    print_error();
+    return EXIT_FAILURE;
 }
 
 /* A launcher ends the job as soon as any rank fails. So that the message is not lost, the silent
  * ranks leave only after they have met the first. */
-static int fail_usage(void) {
-    if (launched_first()) fprintf(stderr, "tessera-llama: %s (see --help)\n", tess_error_message());
+static int fail_usage(const llama_options *options) {
+    char cause[512];
+    snprintf(cause, sizeof cause, "%s (see --help)", tess_error_message());
+    if (launched_first()) fprintf(stderr, "tessera-llama: %s\n", cause);
     tess_context *context = NULL;
-    if (tess_context_create(NULL, &context) == TESS_OK) tess_context_destroy(&context);
+    if (tess_context_create(NULL, &context) != TESS_OK) return EXIT_USAGE;
+    (void)llama_settings_agree_on_flags(tess_context_group(context), options,
+                                        FAIL(TESS_ERR_ARGUMENT, "%s", cause));
+    tess_context_destroy(&context);
     return EXIT_USAGE;
 }
 
@@ -58,9 +68,15 @@ static int fail_to_join(void) {
 }
 
 /* Destroying the context is collective, so no rank exits before rank 0 has printed. */
-static int run(tess_context *context, const llama_options *options) {
-    llama_trainer trainer;
-    tess_status status = llama_trainer_create(&trainer, context, options);
+static int run(tess_context *context, llama_options *options) {
+    tess_status status =
+        llama_settings_agree_on_flags(tess_context_group(context), options, TESS_OK);
+    if (status == TESS_ERR_ARGUMENT || status == TESS_ERR_MISMATCH) {
+        if (tess_context_rank(context) == 0) print_error();
+        return status == TESS_ERR_ARGUMENT ? EXIT_USAGE : EXIT_FAILURE;
+    }
+    llama_trainer trainer = {0};
+    if (status == TESS_OK) status = llama_trainer_create(&trainer, context, options);
     if (status == TESS_OK) status = llama_train(&trainer);
     const bool broken = status == TESS_ERR_TRANSPORT || status == TESS_ERR_TIMEOUT;
     if (status != TESS_OK && (trainer.unagreed || broken)) {
@@ -73,9 +89,15 @@ static int run(tess_context *context, const llama_options *options) {
 }
 
 int main(int argc, char **argv) {
+    /* If standard output is closed, the log must fail and not go to the next file that is opened.
+     */
+    for (int fd = 0; fd <= STDERR_FILENO; fd++) {
+        if (fcntl(fd, F_GETFD) < 0) (void)open("/dev/null", O_RDONLY);
+    }
     llama_options options;
-    if (llama_options_parse(&options, argc, argv) != TESS_OK) return fail_usage();
+    if (llama_options_parse(&options, argc, argv) != TESS_OK) return fail_usage(&options);
     if (options.help || options.version || options.plan) return answer(&options);
+    signal(SIGPIPE, SIG_IGN); /* so that a run whose log is lost still saves */
     if (options.save) llama_catch_stop_signals();
 
     const tess_context_opts opts =

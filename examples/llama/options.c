@@ -3,6 +3,7 @@
 #include "common.h"
 #include "flags.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #define AT(field) offsetof(llama_options, field)
@@ -26,6 +27,8 @@ static const flag flags[] = {
     {"min-lr", REAL, AT(min_lr), "X", "0", "the rate at which the cosine ends"},
     {"weight-decay", REAL, AT(weight_decay), "X", "0.1", "of matrices; norms and biases have none"},
     {"clip", REAL, AT(clip), "X", "1", "the largest gradient norm; 0 never clips"},
+    {"max-skipped", WHOLE, AT(max_skipped), "N", "20",
+     "fail if N updates in a row are skipped; 0 never fails"},
     {"dtype", CHOICE, AT(dtype), "f32|bf16", "f32", "of compute; master weights stay f32"},
     {"device", CHOICE, AT(device), "cpu|cuda", "cpu", "the back end"},
     {"fast-attention", SWITCH, AT(fast_attention), "", NULL,
@@ -52,6 +55,8 @@ static const flag flags[] = {
     {"keep", POSITIVE, AT(keep), "N", NULL, "delete all but the last N"},
     {"resume", TEXT, AT(resume), "DIR|auto", NULL,
      "a series, one step's folder, or the --save folder"},
+    {"stored-settings", SWITCH, AT(stored_settings), "", NULL,
+     "resume with the checkpoint's training flags, unless given"},
     {.name = "Output"},
     {"json", SWITCH, AT(json), "", NULL, "print one JSON object a step"},
     {"log-every", POSITIVE, AT(log_every), "N", "1", "print only the first, last and every Nth step"},
@@ -64,7 +69,22 @@ static const flag flags[] = {
 };
 // clang-format on
 
+/* The flags that decide what is learned. Checkpoints store them. */
+static const char *const stored_flags[] = {
+    "batch", "seq", "lr", "warmup", "decay-steps", "min-lr", "weight-decay", "clip", "dtype"};
+
 #define USAGE(...) FAIL(TESS_ERR_ARGUMENT, __VA_ARGS__)
+
+static tess_status check_stored_flags(const llama_options *o) {
+    if (!o->decay_steps && o->min_lr > 0) return USAGE("--min-lr needs --decay-steps");
+    if (o->min_lr > o->lr) return USAGE("--min-lr is above --lr");
+    if (o->decay_steps && o->decay_steps <= o->warmup) {
+        return USAGE("--decay-steps counts from the first step, so it must be above --warmup");
+    }
+    if (o->accumulate > o->batch) return USAGE("--accumulate is above --batch, which it divides");
+    if (o->batch * o->seq > INT32_MAX) return USAGE("--batch x --seq is above 2^31 tokens");
+    return TESS_OK;
+}
 
 static tess_status check_combination(const llama_options *o) {
     const bool resume_auto = o->resume && strcmp(o->resume, "auto") == 0;
@@ -75,23 +95,82 @@ static tess_status check_combination(const llama_options *o) {
     if (!o->save && o->keep) return USAGE("--keep needs --save");
     if (!o->val_data && o->val_every) return USAGE("--val-every needs --val-data");
     if (!o->sample && o->prompt) return USAGE("--prompt needs --sample");
-    if (!o->decay_steps && o->min_lr > 0) return USAGE("--min-lr needs --decay-steps");
-    if (o->min_lr > o->lr) return USAGE("--min-lr is above --lr");
-    if (o->decay_steps && o->decay_steps <= o->warmup) {
-        return USAGE("--decay-steps counts from the first step, so it must be above --warmup");
-    }
-    if (o->accumulate > o->batch) return USAGE("--accumulate is above --batch, which it divides");
-    if (o->batch * o->seq > INT32_MAX) return USAGE("--batch x --seq is above 2^31 tokens");
+    if (!o->resume && o->stored_settings) return USAGE("--stored-settings needs --resume");
     if ((double)o->replicate * (double)o->dp * (double)o->tp > 1 << 24) {
         return USAGE("--replicate x --dp x --tp is above 2^24 ranks");
     }
-    return TESS_OK;
+    return o->stored_settings ? TESS_OK : check_stored_flags(o);
 }
 
 tess_status llama_options_parse(llama_options *options, int argc, char **argv) {
-    *options = (llama_options){0};
-    TRY(flags_parse(&(command_line){flags, COUNT(flags)}, argv + (argc > 0), options));
+    *options = (llama_options){.words = argv + (argc > 0)};
+    TRY(flags_parse(&(command_line){flags, COUNT(flags)}, options->words, options));
     return options->help || options->version ? TESS_OK : check_combination(options);
+}
+
+static bool is_stored(const flag *f) {
+    for (int i = 0; i < COUNT(stored_flags); i++) {
+        if (strcmp(f->name, stored_flags[i]) == 0) return true;
+    }
+    return false;
+}
+
+/* Each host may have its own copy of an input, so those are compared by their contents. */
+static json_t *describe_text(const flag *f, const char *text) {
+    const bool input = f->offset == AT(model) || f->offset == AT(data) || f->offset == AT(val_data);
+    if (!text || input) return json_string(text ? "given" : "not given");
+    char shown[2048];
+    size_t used = 0;
+    for (; *text && used + 5 < sizeof shown; text++) { /* JSON takes only UTF-8 */
+        used += snprintf(shown + used, 5, *text >= ' ' && *text <= '~' ? "%c" : "\\x%02x",
+                         (uint8_t)*text);
+    }
+    return json_stringn(shown, used);
+}
+
+static json_t *describe(const llama_options *options, const flag *f) {
+    const void *field = (const char *)options + f->offset;
+    const char *word = f->value;
+    char number[32];
+    switch (f->kind) {
+    case TEXT: return describe_text(f, *(const char *const *)field);
+    case SWITCH: return json_string(*(const bool *)field ? "on" : "off");
+    case CHOICE:
+        for (int i = 0; i < *(const int *)field; i++) word += strcspn(word, "|") + 1;
+        return json_stringn(word, strcspn(word, "|"));
+    case REAL:
+        snprintf(number, sizeof number, "%.15g", *(const double *)field);
+        if (strtod(number, NULL) == *(const double *)field) return json_string(number);
+        return json_sprintf("%.17g", *(const double *)field);
+    default: return json_sprintf("%lld", (long long)*(const int64_t *)field);
+    }
+}
+
+json_t *llama_options_describe(const llama_options *options, bool only_stored) {
+    json_t *all = json_object();
+    for (const flag *f = flags; f < flags + COUNT(flags); f++) {
+        if (f->kind == HEADING || (only_stored && !is_stored(f))) continue;
+        char name[64];
+        snprintf(name, sizeof name, "--%s", f->name);
+        if (json_object_set_new(all, name, describe(options, f)) == 0) continue;
+        json_decref(all);
+        return NULL;
+    }
+    return all;
+}
+
+/* Parses again, with the stored values as the defaults. */
+tess_status llama_options_restore(llama_options *options, const json_t *stored) {
+    flag changed[COUNT(flags)];
+    for (int i = 0; i < COUNT(flags); i++) {
+        char name[64];
+        snprintf(name, sizeof name, "--%s", flags[i].name);
+        const char *text = json_string_value(json_object_get(stored, name));
+        changed[i] = flags[i];
+        if (text && is_stored(&flags[i])) changed[i].fallback = text;
+    }
+    TRY(flags_parse(&(command_line){changed, COUNT(changed)}, options->words, options));
+    return check_stored_flags(options);
 }
 
 void llama_options_help(FILE *out) {

@@ -2,6 +2,7 @@
 #ifndef LLAMA_OPTIONS_H
 #define LLAMA_OPTIONS_H
 
+#include <jansson.h>
 #include <stdio.h>
 #include <tessera/base.h>
 
@@ -16,14 +17,23 @@ typedef struct llama_options {
     const char *model, *data, *val_data, *save, *resume, *prompt;
     int64_t replicate, dp, tp, prefetch;
     int64_t steps, batch, seq, accumulate, warmup, decay_steps, seed;
-    int64_t val_every, val_batches, save_every, keep, log_every, sample;
+    int64_t val_every, val_batches, save_every, keep, log_every, sample, max_skipped;
     double lr, min_lr, weight_decay, clip, temperature;
     int data_format, dtype, device, storage, strategy; /* of the enums above */
-    bool sequence_parallel, fast_attention, recompute, offload, json, plan, help, version;
+    bool sequence_parallel, fast_attention, recompute, offload, stored_settings, json, plan, help,
+        version;
+    char **words; /* argv, after the program's name */
 } llama_options;
 
 /* Fills all of `options`, also on failure, when the message says what is wrong with the usage. */
 tess_status llama_options_parse(llama_options *options, int argc, char **argv);
+
+/* A new object from "--name" to the value as it would be typed: of all flags, or only of those that
+ * checkpoints store. NULL if memory runs out. */
+json_t *llama_options_describe(const llama_options *options, bool only_stored);
+
+/* Gives the flags that are not on the command line their values in `stored`, which may be NULL. */
+tess_status llama_options_restore(llama_options *options, const json_t *stored);
 
 void llama_options_help(FILE *out);
 

@@ -1,8 +1,10 @@
 #include "report.h"
 
+#include <errno.h>
 #include <jansson.h>
 #include <math.h>
 #include <stdarg.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <time.h>
 
@@ -59,6 +61,13 @@ tess_status llama_meter_end_step(llama_meter *meter, const llama_trainer *t, lla
     return TESS_OK;
 }
 
+tess_status llama_report_flush(void) {
+    static int cause;
+    if ((fflush(stdout) != 0 || ferror(stdout)) && !cause) cause = errno ? errno : EIO;
+    return cause ? FAIL(TESS_ERR_IO, "cannot write to standard output: %s", strerror(cause))
+                 : TESS_OK;
+}
+
 static bool prints(const llama_trainer *t) {
     return tess_context_rank(t->context) == 0;
 }
@@ -68,7 +77,7 @@ __attribute__((format(printf, 3, 0))) static void print_line(FILE *out, const ch
     char line[2 * PATH_MAX];
     vsnprintf(line, sizeof line, format, args);
     fprintf(out, "%s%s\n", prefix, line);
-    fflush(out);
+    (void)llama_report_flush();
 }
 
 void llama_note(const llama_trainer *t, const char *format, ...) {
@@ -184,7 +193,7 @@ void llama_report_step(const llama_trainer *t, const llama_record *record) {
                      record->step == o->steps || record->validated || record->stopping;
     if (due && o->json) print_json(record, tokens_per_second);
     if (due && !o->json) print_text(o, record, tokens_per_second);
-    fflush(stdout);
+    (void)llama_report_flush();
     if (record->skipped) {
         llama_warn(t, "skipped step %lld: the gradient norm is not finite",
                    (long long)record->step);
@@ -199,5 +208,5 @@ void llama_report_validation(const llama_trainer *t, const llama_record *record)
     } else {
         printf("step %lld  validation loss %.4f\n", (long long)record->step, record->val_loss);
     }
-    fflush(stdout);
+    (void)llama_report_flush();
 }

@@ -44,6 +44,9 @@ void llama_note(const llama_trainer *trainer, const char *format, ...) TESS_PRIN
 /* A line on standard error. */
 void llama_warn(const llama_trainer *trainer, const char *format, ...) TESS_PRINTF(2);
 
+/* Flushes standard output. Fails from the first time that anything could not be written. Local. */
+tess_status llama_report_flush(void);
+
 void llama_report_start(const llama_trainer *trainer);
 
 void llama_report_step(const llama_trainer *trainer, const llama_record *record);

@@ -112,28 +112,32 @@ static tess_status create_model(llama_trainer *t) {
     return status;
 }
 
+#define ADAMW .beta1 = LLAMA_BETA1, .beta2 = LLAMA_BETA2, .eps = LLAMA_EPS
+
 static tess_status create_optimizer(llama_trainer *t) {
     const llama_options *o = t->options;
     const llama_config *c = &t->config;
     const bool biases = c->attention_bias || c->mlp_bias || c->family->qkv_bias;
     const tess_optim_group groups[] = {
-        TESS_OPTIM_GROUP(.lr = o->lr, .beta2 = 0.95, .pattern = "*.bias"),
-        TESS_OPTIM_GROUP(.lr = o->lr, .beta2 = 0.95, .pattern = "*norm.weight"),
-        TESS_OPTIM_GROUP(.lr = o->lr, .weight_decay = o->weight_decay, .beta2 = 0.95)};
+        TESS_OPTIM_GROUP(.lr = o->lr, ADAMW, .pattern = "*.bias"),
+        TESS_OPTIM_GROUP(.lr = o->lr, ADAMW, .pattern = "*norm.weight"),
+        TESS_OPTIM_GROUP(.lr = o->lr, ADAMW, .weight_decay = o->weight_decay)};
     const tess_optim_opts opts = TESS_OPTIM_OPTS(.max_norm = o->clip);
     return tess_optim_create(tess_model_fsdp(t->model), groups + !biases, COUNT(groups) - !biases,
                              &opts, &t->optim);
 }
 
-tess_status llama_trainer_create(llama_trainer *t, tess_context *context,
-                                 const llama_options *options) {
+tess_status llama_trainer_create(llama_trainer *t, tess_context *context, llama_options *options) {
     *t = (llama_trainer){options, context, tess_context_group(context), .saving_step = -1,
                          .saved_step = -1};
     TRY(create_mesh(t));
     TRY(llama_checkpoints_find(t));
+    TRY(llama_settings_restore(t, options));
     TRY(tess_group_agree(t->everyone, read_config(t)));
+    TRY(llama_settings_agree_on_config(t));
     TRY(llama_weights_find(t));
     TRY(tess_group_agree(t->everyone, read_inputs(t)));
+    TRY(llama_settings_agree_on_data(t));
 
     TRY(create_model(t));
     TRY(create_optimizer(t));
@@ -148,6 +152,8 @@ void llama_trainer_release(llama_trainer *t) {
     tess_saver_release(&t->saver);
     tess_state_dict_release(&t->state);
     tess_found_checkpoint_release(&t->resumed);
+    json_decref(t->settings);
+    json_decref(t->stored_settings);
     tess_optim_release(&t->optim);
     tess_model_release(&t->model);
     tess_mesh_release(&t->mesh);

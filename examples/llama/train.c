@@ -55,13 +55,18 @@ static tess_status train_step(llama_trainer *t, llama_record *record) {
     TRY(tess_model_loss(t->model, &record->loss, NULL));
     TRY(tess_optim_result(t->optim, &record->grad_norm, &record->skipped));
     t->unagreed = false;
+    t->skipped = record->skipped ? t->skipped + 1 : 0;
     return TESS_OK;
 }
 
+/* Gives up between two batches if a signal comes. */
 static tess_status validate(llama_trainer *t, llama_record *record) {
     const llama_options *o = t->options;
     for (int64_t batch = 0; batch < o->val_batches; batch++) {
-        double loss = 0;
+        double loss = 0, stopping = stop_requested;
+        TRY(tess_group_host_all_reduce(t->everyone, &stopping, 1, TESS_MAX));
+        record->stopping |= stopping > 0;
+        if (record->stopping) return TESS_OK;
         tess_batch samples;
         TRY(read_batch(t, &t->val_data, batch * o->batch, &samples));
         t->unagreed = true;
@@ -81,26 +86,26 @@ static bool validation_due(const llama_options *o, int64_t step) {
 tess_status llama_train(llama_trainer *t) {
     const llama_options *o = t->options;
     llama_meter meter = llama_meter_start(t);
+    llama_record record = {.step = t->step};
     if (t->step >= o->steps && o->val_data) {
-        llama_record record = {.step = t->step};
         TRY(validate(t, &record));
-        llama_report_validation(t, &record);
+        if (record.validated) llama_report_validation(t, &record);
     }
-    while (t->step < o->steps) {
-        llama_record record = {0};
+    while (t->step < o->steps && !record.stopping) {
+        record = (llama_record){0};
         llama_meter_begin_step(&meter, t);
         TRY(train_step(t, &record));
-        record.stopping = stop_requested;
+        record.stopping = stop_requested || llama_report_flush() != TESS_OK;
         TRY(llama_meter_end_step(&meter, t, &record));
         if (validation_due(o, t->step)) TRY(validate(t, &record));
         llama_report_step(t, &record);
-        if (t->step == o->steps) break;
-        if (record.stopping) {
-            llama_note(t, "stopping after step %lld on a signal", (long long)t->step);
-            return llama_checkpoints_finish(t);
-        }
-        TRY(llama_checkpoints_tick(t));
+        if (o->max_skipped && t->skipped >= o->max_skipped) return llama_checkpoints_give_up(t);
+        if (t->step < o->steps && !record.stopping) TRY(llama_checkpoints_tick(t));
+    }
+    if (record.stopping && llama_report_flush() == TESS_OK) {
+        llama_note(t, "stopping after step %lld on a signal", (long long)t->step);
     }
     TRY(llama_checkpoints_finish(t));
-    return o->sample ? llama_sample(t) : TESS_OK;
+    if (o->sample && !record.stopping) TRY(llama_sample(t));
+    return tess_group_agree(t->everyone, llama_report_flush());
 }

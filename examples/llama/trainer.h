@@ -10,6 +10,10 @@
 #include <tessera/checkpoint.h>
 #include <tessera/optim.h>
 
+#define LLAMA_BETA1 0.9
+#define LLAMA_BETA2 0.95
+#define LLAMA_EPS 1e-8
+
 typedef struct llama_trainer {
     const llama_options *options;
     tess_context *context;
@@ -23,8 +27,10 @@ typedef struct llama_trainer {
     tess_optim *optim;
     int64_t step;     /* steps done */
     int64_t position; /* tokens of `data` used; counted so that --batch and --seq may change */
+    int64_t skipped;  /* how many of the latest steps made no update */
 
-    tess_found_checkpoint *resumed; /* NULL on a fresh start */
+    json_t *settings, *stored_settings; /* this run's, and those of `resumed` if it has any */
+    tess_found_checkpoint *resumed;     /* NULL on a fresh start */
     tess_state_dict *state;
     tess_saver *saver;
     int64_t saving_step; /* of the save in flight; -1 if there is none */
@@ -34,9 +40,10 @@ typedef struct llama_trainer {
     bool unagreed;
 } llama_trainer;
 
-/* setup.c: builds everything, and gives the weights their values. Release after a failure too. */
+/* setup.c: builds everything, and gives the weights their values. Release after a failure too.
+ * --stored-settings changes `options`. */
 tess_status llama_trainer_create(llama_trainer *trainer, tess_context *context,
-                                 const llama_options *options);
+                                 llama_options *options);
 void llama_trainer_release(llama_trainer *trainer);
 
 /* weights.c */
@@ -52,9 +59,25 @@ tess_status llama_weights_init(llama_trainer *trainer);
  * step. */
 tess_status llama_weights_resume_foreign(llama_trainer *trainer, bool *foreign);
 
+/* settings.c */
+
+/* These fail, naming the differences, unless all ranks have the same. `parsed` is the result of
+ * reading this rank's flags. The last one sets `settings`. */
+tess_status llama_settings_agree_on_flags(tess_group *everyone, const llama_options *options,
+                                          tess_status parsed);
+tess_status llama_settings_agree_on_config(const llama_trainer *trainer);
+tess_status llama_settings_agree_on_data(llama_trainer *trainer);
+
+/* Sets `stored_settings`, and applies --stored-settings. */
+tess_status llama_settings_restore(llama_trainer *trainer, llama_options *options);
+
+/* If there is a step to train: warns of what differs from `stored_settings`, and puts `settings`
+ * in `state`. */
+tess_status llama_settings_store(const llama_trainer *trainer);
+
 /* checkpoints.c */
 
-/* Checks that --save can be written, and sets `resumed` as --resume says. */
+/* Claims the --save folder, and sets `resumed` as --resume says. */
 tess_status llama_checkpoints_find(llama_trainer *trainer);
 
 /* Makes `state` and, if there is a checkpoint to resume, loads it. */
@@ -66,9 +89,12 @@ tess_status llama_checkpoints_tick(llama_trainer *trainer);
 /* Returns when the present step is durable, if there is a --save. */
 tess_status llama_checkpoints_finish(llama_trainer *trainer);
 
+/* Fails a run that makes no more updates, saying which checkpoint to go back to. */
+tess_status llama_checkpoints_give_up(llama_trainer *trainer);
+
 /* train.c */
 
-/* Makes SIGTERM and SIGUSR1 end llama_train after the next step, instead of the process. Local. */
+/* Makes SIGTERM and SIGUSR1 end llama_train after the next batch, instead of the process. Local. */
 void llama_catch_stop_signals(void);
 
 /* Trains until --steps or a signal, saves, and prints the sample if one is asked for. */

@@ -19,10 +19,12 @@ typedef struct tess_save_opts {
     tess_format format;     /* SHARDED, a folder, or FULL, one file streamed through rank 0 */
     int32_t check_replicas; /* non-zero: fail if replicas of a tensor or of a shared value differ;
                                those that no layout declares are always compared */
-    int64_t keep; /* for a path DIR/step-N: once it is durable, delete earlier steps in DIR until
-                     this many whole checkpoints are left, counting it; default: keep all */
+    int64_t keep; /* for a path DIR/step-N: once it is durable, delete what its line has before the
+                     last this many whole and healthy checkpoints; default: keep all */
     int64_t max_virtual_boxes; /* with more stored boxes than this (default 50,000), or with
                                   TESS_VIRTUAL_OFF, index.h5 gets no virtual datasets */
+    int64_t unhealthy; /* non-zero: it does not count for `keep`. That is so anyway if the context's
+                          latest tess_optim_step was skipped. */
 } tess_save_opts;
 #define TESS_SAVE_OPTS(...) TESS_SIZED(tess_save_opts, __VA_ARGS__)
 
@@ -30,9 +32,18 @@ typedef struct tess_save_opts {
  * durable. Collective over `mesh`, whose shape is recorded. Ranks may hold different entries, but
  * together their pieces must cover each tensor exactly once, replicas apart. Missing parent folders
  * are made. A checkpoint of the same format at `path` is replaced; anything else there but an empty
- * folder fails with EXISTS and is left alone. */
+ * folder fails with EXISTS and is left alone.
+ *
+ * A path DIR/step-N is part of a series. The save claims DIR, and continues the line of the
+ * checkpoint there that this context last saved or resumed. A step-N of another line is not
+ * replaced, but renamed to step-N.old-<id>. */
 TESS_API tess_status tess_checkpoint_save(tess_mesh *mesh, const tess_state_dict *state,
                                           const char *path, const tess_save_opts *opts);
+
+/* Makes the folder of a series and keeps other jobs from saving to it, until the context or the
+ * process ends. Fails with STATE if a live job has it. A save does this too; call it before
+ * training to learn early that saving will fail. Collective over `mesh`. */
+TESS_API tess_status tess_checkpoint_claim(tess_mesh *mesh, const char *folder);
 
 /* Saves in the background, one checkpoint at a time. Keeps its staging buffer, which is as large as
  * this rank's share of a checkpoint, from one save to the next. */
@@ -120,6 +131,8 @@ typedef struct tess_find_opts {
     size_t struct_size;
     int32_t skip_payload; /* non-zero: check the files' presence and sizes, but not their payload */
     int32_t reserved;
+    int64_t own_line; /* non-zero: search the line that this context's next save would continue */
+    int64_t before_step; /* take only a lower step; default: any */
 } tess_find_opts;
 #define TESS_FIND_OPTS(...) TESS_SIZED(tess_find_opts, __VA_ARGS__)
 
@@ -127,15 +140,17 @@ typedef struct tess_find_opts {
 typedef struct tess_found_checkpoint {
     const char *path;               /* NULL if no checkpoint is whole */
     int64_t step;                   /* its N; -1 if there is none */
-    const char *const *passed_over; /* for each later step, newest first: "<path>: <why>" */
+    const char *const *passed_over; /* "<path>: <why>" for each later or abandoned step */
     int64_t passed_over_count;
+    int64_t abandoned_count; /* the last so many of those are of other lines */
 } tess_found_checkpoint;
 
-/* Finds the newest whole checkpoint among `folder`/step-N (N unpadded), the ranks sharing the work
- * of verifying it. `folder` may itself be a checkpoint, which then counts as older than any step in
- * it. Fails with NOT_FOUND only if no step was ever published there: the folder is absent, or has
- * nothing but unfinished saves. If all are damaged it fails with CORRUPT. *found is set, alike on
- * all ranks, after these two failures too. Collective over `mesh`. */
+/* Finds the newest whole checkpoint among `folder`/step-N (N unpadded), in the line that was
+ * written last. The ranks share the work of verifying it. `folder` may itself be a checkpoint,
+ * which then counts as older than any step in it. Fails with NOT_FOUND only if no step was ever
+ * published there: the folder is absent, or has nothing but unfinished saves. If the whole line is
+ * damaged it fails with CORRUPT. *found is set, alike on all ranks, after these two failures too. A
+ * step that cannot be read is not passed over: that fails with IO. Collective over `mesh`. */
 TESS_API tess_status tess_checkpoint_find(tess_mesh *mesh, const char *folder,
                                           const tess_find_opts *opts,
                                           tess_found_checkpoint **found);

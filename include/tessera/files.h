@@ -56,6 +56,8 @@ typedef struct tess_file_info {
     const char *axis_names[TESS_MAX_AXES];
     uint64_t id; /* random, different for every save; 0 if the format has none */
     int64_t skipped_count;
+    uint64_t run;    /* alike for the steps of a series up to a roll-back; 0 if it does not say */
+    uint64_t parent; /* the id of the checkpoint that this one was trained from, or 0 */
 } tess_file_info;
 
 /* Something in another program's checkpoint that the reader cannot present, such as a complex

@@ -277,6 +277,8 @@ void tess_optim_release(tess_optim **handle) {
     if (!handle || !*handle) return;
     tess_optim *optim = *handle;
     *handle = NULL;
+    tess_optim **stepped = tess_context_stepped(optim->context);
+    if (*stepped == optim) *stepped = NULL;
     for (size_t i = 0; i < TESS_COUNT_OF(optim->state); i++)
         tess_memory_free(optim->context, optim->state[i]);
     tess_memory_free(optim->context, optim->on_device);

@@ -147,6 +147,7 @@ tess_status tess_optim_step(tess_optim *optim) {
     tess_stream_range_end(tess_context_stream(optim->context));
     TESS_TRY(status);
     optim->stepped = true;
+    *tess_context_stepped(optim->context) = optim;
 
     for (int32_t i = 0; i < optim->root_count; i++) {
         const tess_units *units = &optim->roots[i]->units;

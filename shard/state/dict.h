@@ -38,6 +38,7 @@ struct tess_state_dict {
     tess_state_alias **aliases;
     tess_state_value **values;
     size_t tensor_count, alias_count, value_count;
+    uint64_t loaded_id; /* of the checkpoint that last filled it, or 0; on rank 0 of that load */
 
     /* The rest belongs to shard/state/. */
     size_t tensor_capacity, alias_capacity, value_capacity;

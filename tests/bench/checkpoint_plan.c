@@ -92,7 +92,7 @@ static double make_hollow_shard(const char *path, const tess_manifest *manifest,
     tess_contents contents;
     tess_skeleton skeleton;
     must(tess_manifest_contents(manifest, rank, INT64_MAX / 2, &contents));
-    must(tess_skeleton_shard(manifest->id, rank, &contents, &skeleton));
+    must(tess_skeleton_shard(manifest, rank, &contents, &skeleton));
     const double seconds = tess_clock_seconds() - start;
     tess_io_file file;
     must(tess_io_open_output(path, tess_shard_name(manifest->id, rank).text, true, &file));

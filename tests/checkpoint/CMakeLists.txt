@@ -16,6 +16,9 @@ tess_add_suite(checkpoint_huge SOURCES huge.c states.c files.c RANKS 1 LABELS sl
 tess_add_suite(checkpoint_format SOURCES format.c hdf5_view.c publishing.c tampering.c sample.c
                disk.c files.c OFFLINE LIBRARIES tess_test_disk)
 
+tess_add_suite(checkpoint_history SOURCES history.c states.c disk.c files.c RANKS 1 3
+               LIBRARIES tess_test_disk)
+
 tess_add_suite(checkpoint_faults SOURCES faults.c states.c disk.c files.c RANKS 1 2
                LIBRARIES tess_test_disk tess_allocation_faults)
 target_link_options(test_checkpoint_faults PRIVATE -Wl,--wrap=MPI_Test)

@@ -51,7 +51,7 @@ static void fail_each_call(tess_mesh *mesh, scenario s, int32_t victim, disk_fau
         EXPECT_THAT(newest_version(mesh, run) == 1 + published, "after call %ld", (long)call);
 
         ALL_OK(tess_checkpoint_save(mesh, new, second, opts));
-        EXPECT(count_files(run, "*") == 1);
+        EXPECT(count_files(run, "*step*") == 1);
         ALL_TRUE(s.format == TESS_FORMAT_FULL || count_files(second, "*") == test_size() + 1);
         if (across_ranks(record.struck != NULL, TESS_MAX) > 0) continue;
         ALL_TRUE(status == TESS_OK && (call >= 5 || (victim > 0 && s.format == TESS_FORMAT_FULL)));

@@ -234,7 +234,7 @@ static void write_hollow_shard(const tess_manifest *manifest, int32_t rank) {
     tess_skeleton skeleton;
     tess_io_file file;
     assert_ok(tess_manifest_contents(manifest, rank, INT64_MAX, &contents));
-    assert_ok(tess_skeleton_shard(manifest->id, rank, &contents, &skeleton));
+    assert_ok(tess_skeleton_shard(manifest, rank, &contents, &skeleton));
     assert_true(skeleton.image_bytes < 1 << 16);
     assert_ok(
         tess_io_open_output(target.text, tess_shard_name(manifest->id, rank).text, true, &file));

@@ -165,7 +165,7 @@ void a_search_does_not_take_hidden_checkpoints_for_none(void **state) {
     ALL_ERROR(tess_checkpoint_find(mesh, test_path("link/run"), NULL, &found), TESS_ERR_IO,
               "link to");
     ON_RANK_0(mkdir(test_path("run"), 0777) == 0 && symlink("unmounted", step_path(3)) == 0);
-    expect_found(mesh, test_path("run"), NULL, TESS_ERR_CORRUPT, -1, 1);
+    ALL_ERROR(tess_checkpoint_find(mesh, test_path("run"), NULL, &found), TESS_ERR_IO, "link to");
 
     ALL_OK(save_version(mesh, test_path("a/step-007"), 7, NULL));
     ALL_ERROR(tess_checkpoint_find(mesh, test_path("a"), NULL, &found), TESS_ERR_ARGUMENT,
@@ -191,7 +191,7 @@ void keep_clears_killed_full_saves(void **state) {
               write_file(test_path("run/.step-1.notes"), "mine", 4) &&
               write_file(test_path("run/.step-3.0123456789abcdef.new"), "x", 1));
     ALL_OK(save_version(mesh, step_path(2), 2, SAVE_OPTS(.format = TESS_FORMAT_FULL, .keep = 1)));
-    EXPECT(count_files(run, ".step-1.*.new") == 0 && count_files(run, "*") == 3);
+    EXPECT(count_files(run, ".step-1.*.new") == 0 && count_files(run, "*step*") == 3);
 }
 
 void keep_counts_only_whole_earlier_checkpoints(void **state) {
@@ -205,10 +205,10 @@ void keep_counts_only_whole_earlier_checkpoints(void **state) {
     unpublish(step_path(6));
 
     ALL_OK(save_version(mesh, step_path(7), 7, SAVE_OPTS(.keep = 2)));
-    EXPECT(count_files(run, "step-[1457]") == 4 && count_files(run, "*") == 5);
+    EXPECT(count_files(run, "step-[1457]") == 4 && count_files(run, "*step*") == 5);
     ALL_TRUE(load_version(mesh, step_path(4)) == 4);
     ALL_OK(save_version(mesh, step_path(8), 8, SAVE_OPTS(.keep = 1)));
-    EXPECT(count_files(run, "*") == 3 && file_bytes(test_path("run/step-1/a")) == 4);
+    EXPECT(count_files(run, "*step*") == 3 && file_bytes(test_path("run/step-1/a")) == 4);
     EXPECT(load_version(mesh, step_path(8)) == 8);
     EXPECT(load_version(mesh, step_path(20)) == 20);
 }

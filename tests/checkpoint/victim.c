@@ -24,7 +24,7 @@ static void resume_and_die(void **state) {
         const int version = newest_version(mesh, run);
         ALL_TRUE(version == 1 || version == 2);
         ALL_OK(save_version(mesh, second.text, 3, opts));
-        ALL_TRUE(newest_version(mesh, run) == 3 && count_files(run, "*") == 1);
+        ALL_TRUE(newest_version(mesh, run) == 3 && count_files(run, "*step*") == 1);
         ALL_TRUE(full || count_files(second.text, "*") == test_size() + 1);
         if (test_rank() == 0) printf("resumed from version %d\n", version);
     }

@@ -1,5 +1,7 @@
 #include "checkpoint/distributed/load/load.h"
 
+#include "checkpoint/distributed/series/journal.h"
+
 #include <stdio.h>
 
 static tess_status check_arguments(tess_load *load, const tess_context *context,
@@ -122,6 +124,12 @@ static tess_status put_values(tess_load *load, const tess_load_report *report) {
     return TESS_OK;
 }
 
+static tess_status conclude(tess_load *load, const tess_load_report *report) {
+    TESS_TRY(put_values(load, report));
+    if (load->rank > 0) return TESS_OK;
+    return tess_journal_add_load(load->state, load->path, load->opts.only_count > 0);
+}
+
 static tess_status run(tess_load *load, const tess_control *control, tess_load_report *report) {
     TESS_TRY(tess_together_work(control, open_and_match, load, TESS_LOADING));
     const tess_file_info *info = tess_reader_info(load->reader);
@@ -135,7 +143,7 @@ static tess_status run(tess_load *load, const tess_control *control, tess_load_r
     TESS_TRY(tess_together_work(control, check_source, load, TESS_LOADING));
     report->touched = true;
     TESS_TRY(tess_together_work(control, fill_tensors, load, TESS_LOADING));
-    return tess_control_agree(control, put_values(load, report), 0, TESS_LOADING);
+    return tess_control_agree(control, conclude(load, report), 0, TESS_LOADING);
 }
 
 /* Words a failure as "loading <path>: <cause>; <what became of the state dict>". */

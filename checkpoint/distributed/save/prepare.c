@@ -1,8 +1,8 @@
 #include "checkpoint/distributed/save/plan.h"
 #include "checkpoint/distributed/save/save.h"
-#include "checkpoint/distributed/series/series.h"
+#include "checkpoint/distributed/series/keep.h"
 
-#include <sys/stat.h>
+#include <tessera/optim.h>
 
 typedef struct preparation {
     tess_save *save;
@@ -12,6 +12,7 @@ typedef struct preparation {
     tess_offers offers; /* its messages are on rank 0 only */
     uint64_t *digests;
     tess_bytes doubted; /* see tess_replica_check */
+    int32_t unhealthy;
 } preparation;
 
 static tess_status check_arguments(preparation *p, const char *path, const tess_save_opts *opts) {
@@ -51,6 +52,10 @@ static tess_status make_offer(void *user) {
     TESS_TRY(TESS_NEW(p->digests, p->offers.rank_count));
     TESS_TRY(tess_offer_make(p->state, p->save->rank, &p->offer));
     TESS_TRY(tess_stream_sync(tess_context_stream(p->state->context)));
+    bool skipped = false;
+    tess_optim *optim = *tess_context_stepped(p->state->context);
+    if (optim) TESS_TRY(tess_optim_result(optim, NULL, &skipped));
+    p->unhealthy = skipped || p->save->opts.unhealthy;
     if (!p->save->opts.check_replicas) return TESS_OK;
     return tess_offer_add_fingerprints(p->state, NULL, 0, &p->save->transfer, &p->offer);
 }
@@ -87,6 +92,7 @@ static tess_status begin_full(tess_save *save) {
     }
     save->plan.path = save->path;
     save->plan.overwrite = true;
+    save->plan.identity = &save->manifest;
     return tess_native_writer.begin(&save->plan, &save->writer);
 }
 
@@ -102,6 +108,10 @@ static tess_status plan_and_begin(void *user) {
     p->offers.check =
         (tess_replica_check){.all = save->opts.check_replicas, .doubted = &p->doubted};
     TESS_TRY(tess_plan_save(&p->offers, &save->plan.catalog, &save->manifest));
+    if (tess_series_step(save->path) >= 0) {
+        TESS_TRY(
+            tess_series_enter(save->path, p->state, p->unhealthy, &save->manifest, &save->aside));
+    }
     if (save->opts.format == TESS_FORMAT_FULL) return begin_full(save);
     return tess_folder_begin(save->path, save->manifest.id, true, &save->folder);
 }
@@ -179,7 +189,7 @@ static tess_status find_shares(tess_save *save, const tess_state_dict *state) {
         find_source(tensor, &tile.box, &next, &share->source);
     }
     if (save->opts.format == TESS_FORMAT_SHARDED && save->share_count > 0) {
-        status = tess_skeleton_shard(manifest->id, save->rank, &contents, &save->shard);
+        status = tess_skeleton_shard(manifest, save->rank, &contents, &save->shard);
     }
 cleanup:
     free(contents.places);
@@ -189,11 +199,16 @@ cleanup:
 tess_status tess_save_prepare(tess_save *save, tess_mesh *mesh, const tess_state_dict *state,
                               const char *path, const tess_save_opts *opts) {
     const tess_control *control = tess_group_control(tess_mesh_group(mesh));
-    *save = (tess_save){.rank = control->rank, .transfer.context = control->context, .quiet = true};
+    *save = (tess_save){.rank = control->rank,
+                        .timeout_seconds = tess_context_options(control->context)->timeout_seconds,
+                        .transfer.context = control->context,
+                        .quiet = true};
     preparation p = {save, mesh, state, .offers.rank_count = control->size};
     tess_status status = check_arguments(&p, path, opts);
     TESS_TRY_GOTO(tess_control_agree(control, status, digest_arguments(save), TESS_SAVING));
     TESS_TRY_GOTO(tess_together_work(control, make_offer, &p, TESS_SAVING));
+    TESS_TRY_GOTO(
+        tess_control_all_reduce(control, &p.unhealthy, 1, TESS_I32, TESS_MAX, TESS_SAVING));
     TESS_TRY_GOTO(gather_offers(&p, control));
     TESS_TRY_GOTO(tess_together_work(control, save->rank ? NULL : plan_and_begin, &p, TESS_SAVING));
 
@@ -201,6 +216,8 @@ tess_status tess_save_prepare(tess_save *save, tess_mesh *mesh, const tess_state
     manifest->rank_count = control->size;
     TESS_TRY_GOTO(
         tess_control_broadcast(control, &manifest->id, sizeof manifest->id, 0, TESS_SAVING));
+    TESS_TRY_GOTO(tess_control_broadcast(control, &manifest->history, sizeof manifest->history, 0,
+                                         TESS_SAVING));
     TESS_TRY_GOTO(tess_together_share(control, manifest->tables, TESS_TABLE_MESH, TESS_SAVING));
     TESS_TRY_GOTO(compare_doubted(&p, control));
     status = tess_control_agree(control, find_shares(save, state), 0, TESS_SAVING);

@@ -1,9 +1,16 @@
 #include "checkpoint/distributed/save/save.h"
 
-#include "checkpoint/distributed/series/series.h"
+#include "checkpoint/distributed/series/keep.h"
 #include "checkpoint/native/output.h"
 
+#include <errno.h>
+#include <math.h>
+#include <stdio.h>
+
 enum { STAGING_ALIGNMENT = 64 };
+
+/* Longer than NFS remembers, by default, that a folder was missing. */
+#define FOLDER_SECONDS 65.0
 
 int64_t tess_save_staging_bytes(const tess_save *save) {
     int64_t bytes = 0;
@@ -43,6 +50,9 @@ static tess_status write_shard(tess_save *save) {
     const tess_header *header = &save->shard.header;
     tess_spool *spool = NULL;
     tess_output output = {0};
+    if (save->rank > 0) {
+        tess_io_await(save->path, fmin(FOLDER_SECONDS, save->timeout_seconds / 2));
+    }
     TESS_TRY_GOTO(tess_io_open_output(save->path, tess_shard_name(header->id, save->rank).text,
                                       true, &output.file));
     TESS_TRY_GOTO(tess_skeleton_write(&save->shard, NULL, &output.file));
@@ -73,11 +83,8 @@ tess_status tess_save_write(void *user) {
 
 static tess_status publish(void *user) {
     tess_save *save = user;
-    TESS_TRY(save->writer ? tess_native_writer.publish(save->writer)
-                          : tess_folder_publish(&save->folder, &save->manifest));
-    if (save->opts.keep == 0) return TESS_OK;
-    return tess_error_wrap(tess_series_prune(save->path, save->opts.keep),
-                           "it is saved, but an older checkpoint could not be removed");
+    return save->writer ? tess_native_writer.publish(save->writer)
+                        : tess_folder_publish(&save->folder, &save->manifest);
 }
 
 /* Rank 0 clears up while the others wait, so that every rank finds the path as it was. */
@@ -86,6 +93,12 @@ static tess_status withdraw(void *user) {
     tess_folder_close(&save->folder, save->quiet);
     if (save->writer) tess_native_writer.close(save->writer);
     save->writer = NULL;
+    struct stat info;
+    if (save->aside && lstat(save->path, &info) != 0 && errno == ENOENT) {
+        (void)rename(save->aside, save->path);
+    }
+    free(save->aside);
+    save->aside = NULL;
     return TESS_OK;
 }
 
@@ -96,6 +109,10 @@ tess_status tess_save_finish(tess_save *save, const tess_control *control, tess_
     }
     if (status == TESS_OK) {
         status = tess_together_work(control, save->rank ? NULL : publish, save, TESS_SAVING);
+    }
+    if (status == TESS_OK && save->opts.keep > 0) {
+        status = tess_error_wrap(tess_series_prune(control, save->path, save->opts.keep),
+                                 "it is saved, but an older checkpoint could not be removed");
     }
     save->quiet = !tess_context_failed(control->context);
     if (status == TESS_OK || !save->quiet) return status;

@@ -24,6 +24,7 @@ typedef struct tess_save {
     char *path;
     tess_save_opts opts;
     int32_t rank;
+    double timeout_seconds;
     tess_manifest manifest; /* on other ranks than 0, only what it takes to write the payload */
     tess_share *shares;     /* in the manifest's order */
     int64_t share_count;
@@ -33,6 +34,7 @@ typedef struct tess_save {
 
     /* Rank 0 only. */
     tess_write_plan plan;
+    char *aside;        /* where another line's checkpoint went that had this path */
     tess_folder folder; /* of a sharded save */
     tess_skeleton index;
     void *writer; /* of a full save: the state of tess_native_writer */
