@@ -4,7 +4,7 @@ function(tess_folder_sources target folder)
   target_sources(${target} PRIVATE ${ARGN})
 endfunction()
 
-target_sources(tess_offline_objects PRIVATE find_weights.c reader.c writer.c)
+target_sources(tess_offline_objects PRIVATE find_weights.c fingerprint.c reader.c writer.c)
 tess_folder_sources(tess_offline_objects io draft.c file.c spool.c thread.c)
 tess_folder_sources(tess_offline_objects format catalog.c chunks.c cover.c text.c torch_names.c)
 tess_folder_sources(tess_offline_objects native

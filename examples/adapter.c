@@ -44,6 +44,12 @@ static tess_status multiply(tess_status status, const tess_layer_pass *p, operan
     return status == TESS_OK ? tess_op_gemm(p->stream, &gemm) : status;
 }
 
+static tess_status set_grad(tess_status status, const tess_layer_pass *p, tess_tp_result grad,
+                            operand dy, operand x) {
+    if (!grad.tensor) return status; /* frozen */
+    return multiply(status, p, of(grad.tensor, 0), grad.add, transposed(dy), x);
+}
+
 static operand weight(const tess_layer_pass *p, int index) {
     return of(tess_dtensor_local(p->params[index]), 0);
 }
@@ -69,12 +75,11 @@ static tess_status backward(void *state, const tess_layer_pass *p) {
     const operand x = of(&p->input, p->input_stride), dx = of(&p->input_grad, p->input_stride);
     const operand dy = of(&p->output_grad, p->output_stride);
     const operand h = narrow(state, p, p->saved), dh = narrow(state, p, p->scratch);
-    const tess_tp_result *grads = p->grads;
     tess_status status = copy(p, &p->input_grad, &p->output_grad);
     status = multiply(status, p, dh, false, dy, weight(p, UP));
     status = multiply(status, p, dx, true, dh, weight(p, DOWN));
-    status = multiply(status, p, of(grads[UP].tensor, 0), grads[UP].add, transposed(dy), h);
-    return multiply(status, p, of(grads[DOWN].tensor, 0), grads[DOWN].add, transposed(dh), x);
+    status = set_grad(status, p, p->grads[UP], dy, h);
+    return set_grad(status, p, p->grads[DOWN], dh, x);
 }
 
 const tess_layer_ops adapter_layer = TESS_LAYER_OPS(sizeof(adapter), declare, forward, backward);

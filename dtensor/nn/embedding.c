@@ -91,6 +91,7 @@ static tess_status backward(void *state, const tess_layer_pass *pass) {
     TESS_TRY(tess_nn_scale(pass, &own, &own, layer->scale, false));
     if (!layer->by_position) TESS_TRY(tess_tp_gather(pass->tp, &own, pass->run->tokens, &grad));
     const tess_tensor *table = pass->grads[layer->weight].tensor;
+    if (!table) return TESS_OK;
     if (!pass->grads[layer->weight].add) {
         TESS_TRY(tess_op_fill(pass->stream, table->data, table->dtype,
                               tess_shape_numel(&table->shape), 0));

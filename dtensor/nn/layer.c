@@ -15,6 +15,8 @@ void tess_nn_site_release(tess_nn_site *site) {
     }
     free(site->params);
     free(site->shared);
+    tess_patterns_release(&site->frozen);
+    tess_patterns_release(&site->lora_targets);
 }
 
 static tess_status place_param(const tess_nn_site *site, tess_nn_param *param) {
@@ -32,6 +34,24 @@ static tess_status place_param(const tess_nn_site *site, tess_nn_param *param) {
         param->summed_bytes += 2 * (bytes - bytes / tess_max(boxes[i].replicas, 1));
     }
     return TESS_OK;
+}
+
+/* Patterns speak of the names in files, so those of a fused parameter's parts. */
+static tess_status choose_frozen(tess_nn_site *site, tess_nn_param *param) {
+    const tess_layout *layout = tess_tp_plan_layout(param->plan, 0);
+    const bool has_named_parts = layout->part_count > 0 && layout->parts[0].name;
+    param->frozen = tess_patterns_select(&site->frozen, param->name);
+    int32_t chosen = 0;
+    for (int32_t i = 0; has_named_parts && i < layout->part_count; i++) {
+        chosen += tess_patterns_select(&site->frozen, layout->parts[i].name);
+    }
+    param->is_adapter = site->declaring_adapters;
+    param->frozen |=
+        (site->lora_rank && !param->is_adapter) || (chosen && chosen == layout->part_count);
+    if (param->frozen || !chosen) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_UNSUPPORTED,
+                     "the parts of \"%s\" are one parameter here: freeze all of them or none",
+                     param->name);
 }
 
 tess_status tess_layer_add_param(tess_layer_setup *setup, const tess_layer_param *given,
@@ -63,6 +83,7 @@ tess_status tess_layer_add_param(tess_layer_setup *setup, const tess_layer_param
     const tess_tp_param whole = {param->name, spec.shape};
     TESS_TRY(tess_tp_plan_create(&rule, 1, &whole, 1, &param->plan));
     TESS_TRY(place_param(site, param));
+    TESS_TRY(choose_frozen(site, param));
     if (local) *local = param->local;
     return TESS_OK;
 }
@@ -129,10 +150,11 @@ tess_status tess_nn_scale(const tess_layer_pass *pass, const tess_tensor *to,
                                               from->dtype, numel, scale);
 }
 
-void tess_nn_count_column(tess_layer_setup *setup, int64_t width) {
+void tess_nn_count_column(tess_layer_setup *setup, int64_t width, bool gathers_again) {
     tess_nn_site *site = tess_nn_site_of(setup);
     site->traffic[TESS_NN_FORWARD].moved_bytes += site->sequence_parallel * row_bytes(setup, width);
-    site->traffic[TESS_NN_BACKWARD].moved_bytes += 2 * row_bytes(setup, width);
+    site->traffic[TESS_NN_BACKWARD].moved_bytes +=
+        (1 + (gathers_again || !site->sequence_parallel)) * row_bytes(setup, width);
 }
 
 void tess_nn_count_row(tess_layer_setup *setup, int64_t width, tess_nn_phase forward) {

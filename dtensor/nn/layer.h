@@ -3,6 +3,7 @@
 #define TESS_DTENSOR_NN_LAYER_H
 
 #include "dtensor/nn/attend.h"
+#include "dtensor/nn/patterns.h"
 
 #include <tessera/ops.h>
 
@@ -16,6 +17,8 @@ typedef struct tess_nn_param {
     tess_shape local;
     int64_t summed_bytes; /* that the rank receives to complete a partial gradient */
     double mean, deviation;
+    bool frozen, is_adapter;
+    bool in_block; /* the weight of a linear module of attention or an MLP */
 } tess_nn_param;
 
 /* An attention path or a table in device memory, made once for all layers that ask with one key. */
@@ -42,7 +45,10 @@ typedef struct tess_nn_site {
 
     int32_t tp_rank, tp_size, threads;
     bool sequence_parallel, documents, fast_attention;
-    double init_deviation;
+    double init_deviation, lora_alpha;
+    int64_t lora_rank;
+    tess_patterns frozen, lora_targets;
+    bool declaring_adapters;
 
     tess_nn_param *params;
     tess_nn_shared *shared;
@@ -57,6 +63,11 @@ static inline tess_nn_site *tess_nn_site_of(tess_layer_setup *setup) {
     return (tess_nn_site *)setup;
 }
 
+/* The parameter at place `index` of the layer that is declaring itself. */
+static inline tess_nn_param *tess_nn_declared(tess_layer_setup *setup, int32_t index) {
+    return &tess_nn_site_of(setup)->params[tess_nn_site_of(setup)->first_param + index];
+}
+
 void tess_nn_site_release(tess_nn_site *site);
 
 typedef enum tess_nn_mode { TESS_NN_TRAIN, TESS_NN_EVALUATE, TESS_NN_PREDICT } tess_nn_mode;
@@ -66,6 +77,7 @@ typedef struct tess_nn_run {
     const tess_nn_kernels *kernels;
     tess_dtype dtype;
     tess_nn_mode mode;
+    bool scattered;                  /* sequence parallelism over more than one rank */
     int64_t tokens, rows, first_row; /* all tokens, and those that the rank holds between blocks */
     void *workspace;                 /* for the length of one kernel */
     size_t workspace_bytes;
@@ -118,7 +130,7 @@ static inline void tess_nn_need_workspace(tess_layer_setup *setup, int64_t bytes
 }
 
 /* Counts the collectives of a layer that gathers its input, or else that sums its output. */
-void tess_nn_count_column(tess_layer_setup *setup, int64_t width);
+void tess_nn_count_column(tess_layer_setup *setup, int64_t width, bool gathers_again);
 void tess_nn_count_row(tess_layer_setup *setup, int64_t width, tess_nn_phase forward);
 
 /* Declares `param` as "<module>.<param.name>". *index is its place in a pass's `params`. */

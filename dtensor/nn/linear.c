@@ -28,14 +28,20 @@ tess_status tess_nn_linear_declare(tess_nn_linear *linear, tess_layer_setup *set
     linear->outputs = local.shape.dims[transposed];
     linear->inputs = local.shape.dims[!transposed];
     tess_nn_need_workspace(setup, (int64_t)tess_tp_linear_workspace_bytes(setup->device, &local));
-    local.dtype = TESS_F32;
+    linear->trained = !tess_nn_declared(setup, linear->weight)->frozen;
+    if (is_column(spec.style)) tess_nn_count_column(setup, spec.inputs, linear->trained);
+    if (linear->trained) local.dtype = TESS_F32;
     tess_nn_need_workspace(setup, (int64_t)tess_tp_linear_workspace_bytes(setup->device, &local));
-    if (!spec.bias) return TESS_OK;
-    param.name = "bias";
-    param.shape = (tess_shape)TESS_SHAPE(spec.outputs);
-    param.deviation = 0;
-    param.tied_to = NULL;
-    return tess_nn_add_param(setup, spec.name, param, &linear->bias, NULL);
+    if (spec.bias) {
+        param.name = "bias";
+        param.shape = (tess_shape)TESS_SHAPE(spec.outputs);
+        param.deviation = 0;
+        param.tied_to = NULL;
+        TESS_TRY(tess_nn_add_param(setup, spec.name, param, &linear->bias, NULL));
+        linear->trained |= !tess_nn_declared(setup, linear->bias)->frozen;
+    }
+    if (spec.style == TESS_TP_VOCABULARY) return TESS_OK;
+    return tess_lora_declare(&linear->lora, setup, linear->weight, linear->is_row, linear->inputs);
 }
 
 static tess_tp_linear arguments(const tess_nn_linear *linear, const tess_layer_pass *pass,
@@ -51,7 +57,9 @@ tess_status tess_nn_linear_forward(const tess_nn_linear *linear, const tess_laye
     tess_tp_linear args = arguments(linear, pass, x, flags);
     args.output = (tess_tp_result){y, (flags & TESS_NN_ADD) != 0, 0};
     if (linear->bias >= 0) args.bias = pass->params[linear->bias];
-    return (linear->is_row ? tess_tp_row_forward : tess_tp_column_forward)(pass->tp, &args);
+    if (y)
+        TESS_TRY((linear->is_row ? tess_tp_row_forward : tess_tp_column_forward)(pass->tp, &args));
+    return tess_lora_forward(&linear->lora, pass, x, y);
 }
 
 tess_status tess_nn_linear_backward(const tess_nn_linear *linear, const tess_layer_pass *pass,
@@ -63,11 +71,19 @@ tess_status tess_nn_linear_backward(const tess_nn_linear *linear, const tess_lay
     if (x) args.weight_grad = pass->grads[linear->weight];
     if (x && linear->bias >= 0) args.bias_grad = pass->grads[linear->bias];
     if (flags & TESS_NN_ADD) args.weight_grad.add = args.bias_grad.add = true;
-    return (linear->is_row ? tess_tp_row_backward : tess_tp_column_backward)(pass->tp, &args);
+    if (dx) TESS_TRY(tess_lora_begin_backward(&linear->lora, pass, dy));
+    if (dx || linear->trained) {
+        TESS_TRY(
+            (linear->is_row ? tess_tp_row_backward : tess_tp_column_backward)(pass->tp, &args));
+    }
+    if (dx) TESS_TRY(tess_lora_add_input_grad(&linear->lora, pass, dx));
+    return x ? tess_lora_end_backward(&linear->lora, pass, x) : TESS_OK;
 }
 
 tess_status tess_nn_row_input_grad(const tess_nn_linear *linear, const tess_layer_pass *pass,
                                    const tess_tensor *dy, const tess_tensor *dx, tess_tensor *all) {
+    *all = *dy;
+    if (!linear->trained) return tess_nn_linear_backward(linear, pass, NULL, dy, dx, 0);
     tess_tp_linear args = arguments(linear, pass, NULL, 0);
     args.output_grad = dy;
     args.input_grad.tensor = dx;
@@ -88,11 +104,9 @@ static tess_status declare(void *state, const void *given, tess_layer_setup *set
     if (opts.style == TESS_TP_REPLICATE || opts.style == TESS_TP_SEQUENCE) {
         opts.style = TESS_TP_SEQUENCE;
         layer->flags = TESS_NN_LOCAL;
-    } else if (is_column(opts.style)) {
-        tess_nn_count_column(setup, opts.inputs);
     } else if (is_row(opts.style)) {
         tess_nn_count_row(setup, opts.outputs, TESS_NN_OUTPUT);
-    } else {
+    } else if (!is_column(opts.style)) {
         return TESS_FAIL(TESS_ERR_ARGUMENT, "%d is no style of a linear layer", (int)opts.style);
     }
     if (!is_row(opts.style)) {
@@ -116,8 +130,8 @@ static tess_status declare(void *state, const void *given, tess_layer_setup *set
 
 static tess_status forward(void *state, const tess_layer_pass *pass) {
     const linear_layer *layer = state;
-    if (pass->saved_only && layer->linear.is_row) return TESS_OK;
-    return tess_nn_linear_forward(&layer->linear, pass, &pass->input, &pass->output, layer->flags);
+    const tess_tensor *y = pass->saved_only && layer->linear.is_row ? NULL : &pass->output;
+    return tess_nn_linear_forward(&layer->linear, pass, &pass->input, y, layer->flags);
 }
 
 static tess_status backward(void *state, const tess_layer_pass *pass) {

@@ -2,7 +2,7 @@
 #ifndef TESS_DTENSOR_NN_LINEAR_H
 #define TESS_DTENSOR_NN_LINEAR_H
 
-#include "dtensor/nn/layer.h"
+#include "dtensor/nn/lora.h"
 
 typedef struct tess_nn_linear_spec {
     const char *name, *tied_to;
@@ -16,10 +16,12 @@ typedef struct tess_nn_linear_spec {
 typedef struct tess_nn_linear {
     int32_t weight, bias; /* places in a pass's `params`; -1 for no bias */
     bool is_row;
+    bool trained;            /* the weight or the bias is */
     int64_t inputs, outputs; /* on this rank */
+    tess_lora lora;
 } tess_nn_linear;
 
-/* Leaves the counting of traffic to the caller. */
+/* Counts the traffic of a column layer, and leaves that of the others to the caller. */
 tess_status tess_nn_linear_declare(tess_nn_linear *linear, tess_layer_setup *setup,
                                    tess_nn_linear_spec spec);
 
@@ -28,10 +30,12 @@ enum {
     TESS_NN_LOCAL = 2 /* tess_tp_linear's `local` */
 };
 
+/* `y` is NULL if the pass is only to save what backward needs. */
 tess_status tess_nn_linear_forward(const tess_nn_linear *linear, const tess_layer_pass *pass,
                                    const tess_tensor *x, const tess_tensor *y, unsigned flags);
 
-/* Gives the input's gradient unless `dx` is NULL, and the parameters' unless `x` is. */
+/* Gives the input's gradient unless `dx` is NULL, and the parameters' unless `x` is. A call
+ * without `dx` follows one with it. */
 tess_status tess_nn_linear_backward(const tess_nn_linear *linear, const tess_layer_pass *pass,
                                     const tess_tensor *x, const tess_tensor *dy,
                                     const tess_tensor *dx, unsigned flags);

@@ -28,6 +28,8 @@ static tess_status declare_runs(tess_nn_norm *norm, tess_layer_setup *setup,
     const int64_t runs = groups * (norm->split ? setup->samples * setup->length : setup->rows);
     norm->stats = tess_nn_take(&setup->saved_bytes, runs * (int64_t)sizeof(tess_norm_stats));
     tess_nn_need_workspace(setup, tess_norm_workspace_bytes(setup->device, runs, local.dims[0]));
+    norm->discarded =
+        tess_nn_take(&setup->scratch_bytes, 2 * local.dims[0] * (int64_t)sizeof(float));
     norm->bias = -1;
     if (opts.kind != TESS_LAYER_NORM) return TESS_OK;
     param.name = "bias";
@@ -59,11 +61,14 @@ tess_nn_norm_args tess_nn_norm_of(const tess_nn_norm *norm, const tess_layer_pas
     args.weight = tess_dtensor_local(pass->params[norm->weight])->data;
     if (norm->bias >= 0) args.bias = tess_dtensor_local(pass->params[norm->bias])->data;
     if (!pass->grads) return args;
-    args.dweight = pass->grads[norm->weight].tensor->data;
-    args.accumulate_dweight = pass->grads[norm->weight].add;
+    float *discarded = (float *)((char *)pass->scratch + norm->discarded);
+    const tess_tp_result *weight = &pass->grads[norm->weight];
+    args.dweight = weight->tensor ? weight->tensor->data : discarded;
+    args.accumulate_dweight = weight->add;
     if (norm->bias < 0) return args;
-    args.dbias = pass->grads[norm->bias].tensor->data;
-    args.accumulate_dbias = pass->grads[norm->bias].add;
+    const tess_tp_result *bias = &pass->grads[norm->bias];
+    args.dbias = bias->tensor ? bias->tensor->data : discarded + args.width;
+    args.accumulate_dbias = bias->add;
     return args;
 }
 

@@ -8,6 +8,7 @@ typedef struct tess_nn_norm {
     bool present, split;
     int32_t weight, bias;   /* places in a pass's `params`; -1 for no bias */
     int64_t stats;          /* their offset in saved memory */
+    int64_t discarded;      /* where in scratch memory the gradients of frozen parameters go */
     tess_nn_norm_args args; /* those that no pass changes */
 } tess_nn_norm;
 

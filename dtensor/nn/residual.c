@@ -8,7 +8,7 @@ tess_status tess_residual_declare_column(tess_residual *block, tess_layer_setup 
     spec.inputs = setup->input_width;
     TESS_TRY(tess_nn_norm_declare(&block->pre_norm, setup, pre_norm));
     TESS_TRY(tess_nn_linear_declare(&block->column, setup, spec));
-    tess_nn_count_column(setup, spec.inputs);
+    tess_nn_declared(setup, block->column.weight)->in_block = true;
     if (pre_norm) block->normed = tess_nn_reserve(setup, spec.inputs, 0);
     block->projected = tess_nn_reserve(setup, block->column.outputs, TESS_NN_SAVED | TESS_NN_SPLIT);
     return TESS_OK;
@@ -21,6 +21,7 @@ tess_status tess_residual_declare_row(tess_residual *block, tess_layer_setup *se
     block->scale = scale ? scale : 1;
     spec.outputs = setup->input_width;
     TESS_TRY(tess_nn_linear_declare(&block->row, setup, spec));
+    tess_nn_declared(setup, block->row.weight)->in_block = true;
     tess_nn_count_row(setup, spec.outputs, post_norm ? TESS_NN_FORWARD : TESS_NN_OUTPUT);
     if (post_norm) block->branch = tess_nn_reserve(setup, spec.outputs, TESS_NN_SAVED);
     return tess_nn_norm_declare(&block->post_norm, setup, post_norm);
@@ -55,7 +56,9 @@ tess_status tess_residual_column(const tess_residual *block, const tess_layer_pa
 
 tess_status tess_residual_row(const tess_residual *block, const tess_layer_pass *pass,
                               const tess_tensor *result) {
-    if (!tess_residual_runs_row(block, pass)) return TESS_OK;
+    if (pass->saved_only && !block->post_norm.present) {
+        return tess_nn_linear_forward(&block->row, pass, result, NULL, 0);
+    }
     const tess_tensor *output = &pass->output;
     if (adds_in_product(block)) {
         return tess_nn_linear_forward(&block->row, pass, result, output, TESS_NN_ADD);
@@ -98,8 +101,10 @@ tess_status tess_residual_row_grad(const tess_residual *block, const tess_layer_
 tess_status tess_residual_column_backward(const tess_residual *block, const tess_layer_pass *pass,
                                           const tess_tensor *grad) {
     const tess_tensor x = column_input(block, pass), *dx = &pass->input_grad;
-    const bool weight_last = block->alone && block->pre_norm.present;
-    if (!weight_last) TESS_TRY(normalise(block, pass, false));
+    const bool reads_x = block->column.trained || block->column.lora.count > 0;
+    const bool weight_last =
+        reads_x && block->pre_norm.present && (block->alone || !block->column.trained);
+    if (reads_x && !weight_last) TESS_TRY(normalise(block, pass, false));
     TESS_TRY(tess_nn_linear_backward(&block->column, pass, weight_last ? NULL : &x, grad, dx, 0));
     if (!block->pre_norm.present) return tess_nn_scale(pass, dx, &pass->output_grad, 1, true);
 

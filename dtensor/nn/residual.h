@@ -27,9 +27,9 @@ tess_status tess_residual_column(const tess_residual *block, const tess_layer_pa
 tess_status tess_residual_row(const tess_residual *block, const tess_layer_pass *pass,
                               const tess_tensor *result);
 
-/* Whether tess_residual_row has anything to do. */
+/* Whether tess_residual_row reads its argument. */
 static inline bool tess_residual_runs_row(const tess_residual *block, const tess_layer_pass *pass) {
-    return !pass->saved_only || block->post_norm.present;
+    return !pass->saved_only || block->post_norm.present || block->row.lora.count > 0;
 }
 
 /* Backward: sets *grad to the gradient of the row layer's output, valid until the next call. */

@@ -68,6 +68,7 @@ tess_status llama_checkpoints_find(llama_trainer *t) {
 static tess_status set_values(const llama_trainer *t) {
     TRY(tess_state_dict_set_int(t->state, "step", t->step, TESS_SCOPE_REPLICATED));
     TRY(tess_state_dict_set_int(t->state, "data_position", t->position, TESS_SCOPE_REPLICATED));
+    TRY(llama_lora_set_values(t));
     return tess_state_dict_set_string(t->state, "config", t->config.text, TESS_SCOPE_REPLICATED);
 }
 
@@ -76,6 +77,7 @@ static tess_status list_state(llama_trainer *t) {
     TRY(tess_state_dict_create(t->context, NULL, &t->state));
     TRY(tess_fsdp_get_state_dict(tess_model_fsdp(t->model), t->state));
     TRY(tess_optim_get_state_dict(t->optim, t->state));
+    if (t->options->lora) TRY(llama_lora_keep(t->state, true));
     return set_values(t);
 }
 
@@ -93,7 +95,9 @@ static tess_status resume(llama_trainer *t) {
     if (foreign) return TESS_OK;
     TRY(tess_error_wrap(tess_checkpoint_load(t->mesh, t->state, path, NULL, NULL),
                         "--resume (to start from weights alone, use --model)"));
-    TRY(tess_fsdp_set_state_dict(tess_model_fsdp(t->model), t->state, NULL));
+    const tess_set_state_opts base_stays =
+        TESS_SET_STATE_OPTS(.allow_missing = t->options->lora > 0);
+    TRY(tess_fsdp_set_state_dict(tess_model_fsdp(t->model), t->state, &base_stays));
     TRY(tess_optim_set_state_dict(t->optim, t->state, NULL));
     TRY(tess_state_dict_get_int(t->state, "step", &t->step));
     TRY(tess_state_dict_get_int(t->state, "data_position", &t->position));

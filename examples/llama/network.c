@@ -85,6 +85,15 @@ tess_status llama_network_create(llama_network *n, const llama_config *c, const 
                                                .sequence_parallel = o->sequence_parallel,
                                                .recompute = o->recompute,
                                                .fast_attention = o->fast_attention);
+    n->opts.frozen = o->freeze;
+    n->opts.lora_rank = o->lora;
+    n->opts.lora_alpha = o->lora_alpha;
+    n->opts.lora_targets = o->lora_targets;
+    if (o->lora) {
+        n->opts.frozen_dtype = o->base_dtype == LLAMA_BASE_F32    ? TESS_F32
+                               : o->base_dtype == LLAMA_BASE_BF16 ? TESS_BF16
+                                                                  : n->opts.dtype;
+    }
     n->embedding =
         (tess_embedding_opts)TESS_EMBEDDING_OPTS(.name = "model.embed_tokens", .rows = c->vocab,
                                                  .width = c->hidden, .scale = c->embedding_scale,

@@ -34,6 +34,14 @@ static const flag flags[] = {
     {"fast-attention", SWITCH, AT(fast_attention), "", NULL,
      "on CUDA, a faster backward that does not repeat bit for bit"},
     {"recompute", SWITCH, AT(recompute), "", NULL, "keep only each layer's input for backward"},
+    {.name = "Fine-tuning"},
+    {"freeze", TEXT, AT(freeze), "PATTERN,...", NULL, "do not train these parameters"},
+    {"lora", WHOLE, AT(lora), "RANK", NULL, "train only low-rank adapters of the blocks"},
+    {"lora-alpha", REAL, AT(lora_alpha), "X", NULL, "they count X / RANK times; default 2 x RANK"},
+    {"lora-targets", TEXT, AT(lora_targets), "PATTERN,...", NULL, "adapt only these linear layers"},
+    {"adapter", TEXT, AT(adapter), "DIR", NULL, "start from the adapters in this PEFT folder"},
+    {"base-dtype", CHOICE, AT(base_dtype), "auto|f32|bf16|nf4", "auto",
+     "of the weights that they adapt; auto is --dtype"},
     {.name = "Parallelism (ranks = replicate x dp x tp)"},
     {"dp", POSITIVE, AT(dp), "N", "1", "data-parallel ranks that shard the model"},
     {"tp", POSITIVE, AT(tp), "N", "1", "tensor-parallel ranks"},
@@ -71,12 +79,17 @@ static const flag flags[] = {
 
 /* The flags that decide what is learned. Checkpoints store them. */
 static const char *const stored_flags[] = {
-    "batch", "seq", "lr", "warmup", "decay-steps", "min-lr", "weight-decay", "clip", "dtype"};
+    "batch", "seq",   "lr",     "warmup", "decay-steps", "min-lr",       "weight-decay",
+    "clip",  "dtype", "freeze", "lora",   "lora-alpha",  "lora-targets", "base-dtype"};
 
 #define USAGE(...) FAIL(TESS_ERR_ARGUMENT, __VA_ARGS__)
 
 static tess_status check_stored_flags(const llama_options *o) {
     if (!o->decay_steps && o->min_lr > 0) return USAGE("--min-lr needs --decay-steps");
+    if (!o->lora && (o->lora_alpha || o->lora_targets || o->adapter)) {
+        return USAGE("--lora-alpha, --lora-targets and --adapter need --lora");
+    }
+    if (!o->lora && o->base_dtype != LLAMA_BASE_AUTO) return USAGE("--base-dtype needs --lora");
     if (o->min_lr > o->lr) return USAGE("--min-lr is above --lr");
     if (o->decay_steps && o->decay_steps <= o->warmup) {
         return USAGE("--decay-steps counts from the first step, so it must be above --warmup");
@@ -167,7 +180,8 @@ tess_status llama_options_restore(llama_options *options, const json_t *stored) 
         snprintf(name, sizeof name, "--%s", flags[i].name);
         const char *text = json_string_value(json_object_get(stored, name));
         changed[i] = flags[i];
-        if (text && is_stored(&flags[i])) changed[i].fallback = text;
+        if (text && is_stored(&flags[i]) && strcmp(text, "not given") != 0)
+            changed[i].fallback = text;
     }
     TRY(flags_parse(&(command_line){changed, COUNT(changed)}, options->words, options));
     return check_stored_flags(options);

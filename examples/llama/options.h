@@ -7,6 +7,7 @@
 #include <tessera/base.h>
 
 enum { LLAMA_F32, LLAMA_BF16 };
+enum { LLAMA_BASE_AUTO, LLAMA_BASE_F32, LLAMA_BASE_BF16, LLAMA_BASE_NF4 };
 enum { LLAMA_CPU, LLAMA_CUDA };
 enum { LLAMA_DATA_AUTO, LLAMA_DATA_TEXT, LLAMA_DATA_UINT8 /* then twice as wide each */ };
 enum { LLAMA_PER_PARAM, LLAMA_FLAT };
@@ -15,6 +16,10 @@ enum { LLAMA_FULL_SHARD, LLAMA_SHARD_GRAD_OP, LLAMA_NO_SHARD };
 /* One field for each flag; options.c describes them. Strings point into argv. */
 typedef struct llama_options {
     const char *model, *data, *val_data, *save, *resume, *prompt;
+    const char *freeze, *lora_targets, *adapter;
+    int64_t lora;
+    double lora_alpha;
+    int base_dtype;
     int64_t replicate, dp, tp, prefetch;
     int64_t steps, batch, seq, accumulate, warmup, decay_steps, seed;
     int64_t val_every, val_batches, save_every, keep, log_every, sample, max_skipped;

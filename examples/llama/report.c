@@ -131,6 +131,9 @@ void llama_report_start(const llama_trainer *t) {
                llama_format_params(info.param_numel).text, tess_dtype_name(llama_compute_dtype(o)),
                (long long)o->replicate, (long long)o->dp, (long long)o->tp,
                tess_context_describe(t->context), info.attention);
+    if (info.trained_numel < info.param_numel) {
+        llama_note(t, "%s are trained", llama_format_params(info.trained_numel).text);
+    }
     if (o->data) {
         llama_note(t, "%s: %lld tokens (%s), %lld x %lld a step", o->data,
                    (long long)t->data.tokens, t->data.format, (long long)o->batch,

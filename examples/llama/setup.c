@@ -68,7 +68,7 @@ static void warn_of_untokenized(const llama_trainer *t, const llama_data *data) 
 static void warn_of_unused_files(const llama_trainer *t) {
     warn_of_untokenized(t, &t->data);
     warn_of_untokenized(t, &t->val_data);
-    if (!t->resumed && model_has_file(t->options, "adapter_config.json")) {
+    if (!t->resumed && !t->options->adapter && model_has_file(t->options, "adapter_config.json")) {
         llama_warn(t, "the adapter in %s is not applied; merge it into the weights first",
                    t->options->model);
     }
@@ -98,6 +98,9 @@ static tess_status build_model(llama_trainer *t, llama_network *network) {
     TRY(tess_error_wrap(tess_memory_check(t->context, device, host),
                         "the model does not fit (see --plan)"));
     TRY(tess_model_create(t->mesh, network->layers, network->count, &network->opts, &t->model));
+    tess_model_info info = TESS_MODEL_INFO;
+    tess_model_describe(t->model, &info);
+    if (!info.trained_numel) return FAIL(TESS_ERR_ARGUMENT, "--freeze leaves nothing to train");
     const int64_t tokens = tess_model_share(t->model, o->batch, NULL) * o->seq;
     t->inputs = calloc(2 * tokens + 1, sizeof *t->inputs);
     if (t->inputs) t->targets = t->inputs + tokens;
@@ -141,7 +144,8 @@ tess_status llama_trainer_create(llama_trainer *t, tess_context *context, llama_
 
     TRY(create_model(t));
     TRY(create_optimizer(t));
-    if (!t->resumed) TRY(llama_weights_init(t));
+    if (!t->resumed || options->lora) TRY(llama_weights_init(t));
+    TRY(llama_lora_init(t));
     TRY(llama_checkpoints_open(t));
     warn_of_unused_files(t);
     llama_report_start(t);

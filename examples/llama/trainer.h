@@ -19,7 +19,8 @@ typedef struct llama_trainer {
     tess_context *context;
     tess_group *everyone;
     llama_config config;
-    char *weights; /* where those of --model are; NULL if it has none, or on resume */
+    char *weights; /* where those of --model are; NULL if it has none, or none are needed */
+    int64_t base_fingerprint; /* of those, with --lora */
     llama_data data, val_data;
     tess_mesh *mesh;
     tess_model *model;
@@ -74,6 +75,20 @@ tess_status llama_settings_restore(llama_trainer *trainer, llama_options *option
 /* If there is a step to train: warns of what differs from `stored_settings`, and puts `settings`
  * in `state`. */
 tess_status llama_settings_store(const llama_trainer *trainer);
+
+/* lora.c */
+
+/* Whether `resumed` suits --lora and the base in --model. Local. */
+tess_status llama_lora_check_resumed(const llama_trainer *trainer);
+
+/* Gives the adapters of a fresh start their values. */
+tess_status llama_lora_init(llama_trainer *trainer);
+
+/* Leaves in `dict` only the adapters and their optimizer state, or else only the rest. Local. */
+tess_status llama_lora_keep(tess_state_dict *dict, bool adapters);
+
+/* Puts what a checkpoint says of its adapters in `state`. Local. */
+tess_status llama_lora_set_values(const llama_trainer *trainer);
 
 /* checkpoints.c */
 

@@ -96,8 +96,19 @@ static tess_status look_for_weights(llama_trainer *t) {
                            "--model (for random weights, copy its config.json to an empty folder)");
 }
 
+static tess_status take_fingerprint(llama_trainer *t) {
+    if (tess_context_rank(t->context) > 0) return TESS_OK;
+    tess_reader *reader = NULL;
+    TRY(tess_reader_create(t->weights, NULL, &reader));
+    const stored_ends ends = find_ends(reader);
+    const tess_status status = tess_reader_fingerprint(reader, ends.prefix, &t->base_fingerprint);
+    tess_reader_release(&reader);
+    return status;
+}
+
 tess_status llama_weights_find(llama_trainer *t) {
-    if (!t->resumed) {
+    const bool needed = !t->resumed || (t->options->lora && t->options->model);
+    if (needed) {
         TRY(tess_group_agree(t->everyone, look_for_weights(t)));
         double ranks = t->weights != NULL;
         TRY(tess_group_host_all_reduce(t->everyone, &ranks, 1, TESS_SUM));
@@ -106,7 +117,12 @@ tess_status llama_weights_find(llama_trainer *t) {
                         t->options->model);
         }
     }
-    const char *path = t->resumed ? t->resumed->path : t->weights;
+    if (t->weights && t->options->lora) {
+        TRY(tess_group_agree(t->everyone, take_fingerprint(t)));
+        TRY(tess_group_host_broadcast(t->everyone, &t->base_fingerprint, sizeof(int64_t), 0));
+    }
+    TRY(tess_group_agree(t->everyone, llama_lora_check_resumed(t)));
+    const char *path = needed ? t->weights : t->resumed->path;
     return path && t->config.tied ? untie_if_stored_apart(t, path) : TESS_OK;
 }
 
@@ -120,6 +136,7 @@ static tess_status list_state(const llama_trainer *t, const char *path, bool wit
     TRY(tess_state_dict_create(t->context, NULL, dict));
     TRY(tess_fsdp_get_state_dict(tess_model_fsdp(t->model), *dict));
     if (with_optimizer) TRY(tess_optim_get_state_dict(t->optim, *dict));
+    TRY(llama_lora_keep(*dict, false));
     if (!t->config.tied) return TESS_OK;
     /* Tied weights are stored under either name, or both. Keeps one that is there. */
     TRY(tess_state_dict_remove(*dict, STORED(LLAMA_HEAD_NAME)));

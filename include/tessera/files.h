@@ -134,6 +134,10 @@ TESS_API tess_status tess_reader_read_range(tess_reader *reader, const char *nam
  * can be read and matches any checksums (unless the reader skips them). */
 TESS_API tess_status tess_reader_verify(tess_reader *reader, const char *name);
 
+/* A number that tells models apart: a hash of the names that follow `prefix`, their shapes and a
+ * sample of their values, rounded to bf16. It does not depend on the format or on sharding. */
+TESS_API tess_status tess_reader_fingerprint(tess_reader *reader, const char *prefix, int64_t *out);
+
 /* The payload bytes taken from files so far, including those read only to verify or to save seeks.
  */
 TESS_API int64_t tess_reader_bytes_read(const tess_reader *reader);

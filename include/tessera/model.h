@@ -24,6 +24,19 @@ typedef struct tess_model_opts {
     int32_t documents;      /* batches may have document_starts */
     int32_t fast_attention; /* on CUDA, a faster backward pass whose last bits vary between runs */
     int32_t reserved;
+
+    /* Both lists are patterns with commas between them. A pattern is the shell's, and matches any
+     * whole run of the dotted components of a name in files: "layers.1" or "q_proj". One that
+     * matches nothing is an error. */
+    const char *frozen; /* parameters that are not trained */
+    /* LoRA freezes every parameter, and gives each linear module but the head the parameters
+     * "lora_A.weight" and "lora_B.weight", as PEFT does. */
+    int64_t lora_rank;
+    double lora_alpha;        /* default: twice the rank */
+    const char *lora_targets; /* adapt only these */
+    tess_dtype frozen_dtype;  /* in which frozen parameters are kept; default f32 */
+    int32_t reserved2;
+    tess_extension *linear_extension; /* for the weights of attention's and the MLP's products */
 } tess_model_opts;
 #define TESS_MODEL_OPTS(...) TESS_SIZED(tess_model_opts, __VA_ARGS__)
 
@@ -41,6 +54,9 @@ TESS_API tess_fsdp *tess_model_fsdp(const tess_model *model);
 /* Gives the parameters their declared first values, which do not depend on the mesh.
  * Collective over the mesh. */
 TESS_API tess_status tess_model_init(tess_model *model, uint64_t seed);
+
+/* The same for LoRA's adapters alone, which then leave the model's results as they are. */
+TESS_API tess_status tess_model_init_adapters(tess_model *model, uint64_t seed);
 
 /* How many of a step's `samples` are this rank's, and in *first, unless NULL, the first of them. */
 TESS_API int64_t tess_model_share(const tess_model *model, int64_t samples, int64_t *first);
@@ -79,7 +95,7 @@ TESS_API tess_status tess_model_predict(tess_model *model, const tess_batch *bat
 /* Traffic is the bytes that a rank receives along each axis. */
 typedef struct tess_model_info {
     size_t struct_size;
-    int64_t param_numel; /* of the whole model */
+    int64_t param_numel, trained_numel; /* of the whole model */
     /* A rank's memory, as in tess_fsdp_costs, from tess_model_estimate alone: */
     int64_t weight_bytes, gradient_bytes, optimizer_bytes, buffer_bytes, activation_bytes;
     int64_t device_bytes, host_bytes; /* all of it, by place */

@@ -68,7 +68,8 @@ typedef struct tess_layer_pass {
     int32_t saved_only;
     int32_t reserved;
 
-    /* Backward writes `input_grad` and each of the f32 `grads`, and may spoil `output_grad`. */
+    /* Backward writes `input_grad` and each of the f32 `grads`, and may spoil `output_grad`. A
+     * frozen parameter's has no tensor. */
     tess_tensor output_grad, input_grad;
     const tess_tp_result *grads;
 

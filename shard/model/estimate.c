@@ -17,7 +17,9 @@ static tess_status fsdp_costs(const tess_model_plan *plan, tess_fsdp_costs *cost
         int32_t owned = 0;
         for (int64_t i = span.begin; i < span.end; i++) {
             const tess_nn_param *param = &plan->site.params[i];
-            if (!param->tied_to) params[span.begin + owned++].shape = param->local;
+            if (param->tied_to) continue;
+            params[span.begin + owned++] = (tess_param_outline){
+                param->local, param->frozen ? TESS_PARAM_FROZEN : TESS_PARAM_TRAINABLE, 0};
         }
         units[count++] =
             (tess_unit_outline)TESS_UNIT_OUTLINE(.params = params + span.begin,
@@ -39,7 +41,7 @@ static tess_nn_traffic token_traffic(const tess_model_plan *plan) {
         for (int32_t i = unit->first; i < unit->end; i++) {
             const int64_t runs[] = {[TESS_NN_FORWARD] = 1 + unit->recomputed,
                                     [TESS_NN_OUTPUT] = 1 + (unit->recomputed && i + 1 < unit->end),
-                                    [TESS_NN_BACKWARD] = 1};
+                                    [TESS_NN_BACKWARD] = i >= plan->first_trained};
             for (size_t phase = 0; phase < TESS_COUNT_OF(runs); phase++) {
                 sum.moved_bytes += runs[phase] * plan->layers[i].traffic[phase].moved_bytes;
                 sum.other_bytes += runs[phase] * plan->layers[i].traffic[phase].other_bytes;
@@ -55,7 +57,8 @@ static int64_t tp_traffic(const tess_model_plan *plan) {
     const int64_t tp = site->tp_size, count = plan->opts.micro_batches;
     int64_t bytes = 0;
     for (int32_t i = 0; i < site->param_count; i++) {
-        if (!site->params[i].tied_to) bytes += count * site->params[i].summed_bytes;
+        const tess_nn_param *param = &site->params[i];
+        if (!param->tied_to && !param->frozen) bytes += count * param->summed_bytes;
     }
     for (int64_t i = 0; i < tess_min(count, plan->step_samples); i++) {
         const tess_span samples = tess_even_share(plan->step_samples, count, i);
@@ -80,13 +83,14 @@ static tess_status estimate(const tess_model_plan *plan, tess_model_info *out) {
     tess_fsdp_costs costs = TESS_FSDP_COSTS;
     TESS_TRY(fsdp_costs(plan, &costs));
     const int64_t passes = plan->opts.micro_batches;
-    tess_model_info info = TESS_SIZED(
-        tess_model_info, .param_numel = plan->param_numel, .weight_bytes = costs.weight_bytes,
-        .gradient_bytes = costs.gradient_bytes, .optimizer_bytes = costs.optimizer_bytes,
-        .buffer_bytes = costs.arena_bytes, .activation_bytes = activation_bytes(plan),
-        .host_bytes = costs.host_bytes + tess_model_token_bytes(plan),
-        .dp_bytes = passes * (costs.all_gather_bytes + costs.reduce_scatter_bytes),
-        .tp_bytes = tp_traffic(plan));
+    tess_model_info info =
+        TESS_SIZED(tess_model_info, .param_numel = plan->param_numel,
+                   .trained_numel = plan->trained_numel, .weight_bytes = costs.weight_bytes,
+                   .gradient_bytes = costs.gradient_bytes, .optimizer_bytes = costs.optimizer_bytes,
+                   .buffer_bytes = costs.arena_bytes, .activation_bytes = activation_bytes(plan),
+                   .host_bytes = costs.host_bytes + tess_model_token_bytes(plan),
+                   .dp_bytes = passes * (costs.all_gather_bytes + costs.reduce_scatter_bytes),
+                   .tp_bytes = tp_traffic(plan));
     /* Offloaded gradients wait on the device for their one all-reduce of the step. */
     if (costs.host_bytes && costs.all_reduce_bytes && passes > 1) {
         info.buffer_bytes += costs.gradient_bytes;

@@ -50,9 +50,9 @@ static tess_status prepare(tess_model *m, const tess_layer *layers, int32_t coun
 /* Of what decides the collectives that the ranks will run. */
 static uint64_t digest_of(const tess_model_plan *plan) {
     const tess_model_opts *o = &plan->opts;
-    const int64_t facts[] = {o->batch,          o->length,        o->micro_batches,
-                             o->dtype,          o->recompute,     plan->layer_count,
-                             plan->param_numel, plan->unit_count, plan->widest};
+    const int64_t facts[] = {
+        o->batch,          o->length,         o->micro_batches,    o->dtype,         o->recompute,
+        plan->layer_count, plan->param_numel, plan->trained_numel, plan->unit_count, plan->widest};
     return tess_digest_bytes(0, facts, sizeof facts);
 }
 
@@ -65,6 +65,7 @@ static tess_status describe_params(tess_model *m, tess_param_spec **specs) {
         (*specs)[i] =
             (tess_param_spec)TESS_PARAM_SPEC(.name = param->name, .tied_to = param->tied_to,
                                              .param = param->tied_to ? NULL : m->params[i].layout);
+        if (param->frozen && !param->tied_to) (*specs)[i].kind = TESS_PARAM_FROZEN;
     }
     return TESS_OK;
 }
@@ -175,17 +176,28 @@ tess_fsdp *tess_model_fsdp(const tess_model *model) {
     return model->fsdp;
 }
 
-tess_status tess_model_init(tess_model *model, uint64_t seed) {
-    TESS_REQUIRE(model);
-    tess_rng rng = {.seed = seed};
+/* Adapters have draws of their own, so that the other parameters' values do not depend on them. */
+static tess_status draw(tess_model *model, uint64_t seed, bool adapters) {
+    tess_rng rng = {seed, adapters ? UINT64_C(1) << 31 : 0};
     TESS_TRY(tess_fsdp_reshard(model->fsdp));
     for (int32_t i = 0; i < model->plan.site.param_count; i++) {
         const tess_nn_param *param = &model->plan.site.params[i];
-        if (param->tied_to) continue;
+        if (param->tied_to || param->is_adapter != adapters) continue;
         TESS_TRY(tess_random_normal(model->stream, &rng, tess_param_shard(model->params[i].handle),
                                     (float)param->mean, (float)param->deviation));
     }
     return TESS_OK;
+}
+
+tess_status tess_model_init(tess_model *model, uint64_t seed) {
+    TESS_REQUIRE(model);
+    TESS_TRY(draw(model, seed, false));
+    return draw(model, seed, true);
+}
+
+tess_status tess_model_init_adapters(tess_model *model, uint64_t seed) {
+    TESS_REQUIRE(model);
+    return draw(model, seed, true);
 }
 
 int64_t tess_model_share(const tess_model *model, int64_t samples, int64_t *first) {
@@ -197,6 +209,7 @@ int64_t tess_model_share(const tess_model *model, int64_t samples, int64_t *firs
 
 void tess_model_describe(const tess_model *m, tess_model_info *info) {
     tess_model_info ours = TESS_SIZED(tess_model_info, .param_numel = m->plan.param_numel,
+                                      .trained_numel = m->plan.trained_numel,
                                       .dp_bytes = tess_group_received_bytes(m->dp_group),
                                       .tp_bytes = tess_group_received_bytes(m->tp_group));
     if (m->replicate_group) ours.replicate_bytes = tess_group_received_bytes(m->replicate_group);

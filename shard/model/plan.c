@@ -1,5 +1,8 @@
 #include "shard/model/plan.h"
 
+#include "dtensor/nn/lora.h"
+
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,6 +23,11 @@ static tess_status import_options(tess_model_plan *plan, const tess_model_opts *
                          "batch, length and micro_batches must be positive, but are %" PRId64
                          ", %" PRId64 " and %" PRId64,
                          o->batch, o->length, o->micro_batches);
+    }
+    if (o->lora_rank) TESS_TRY(tess_nn_check_extent(o->lora_rank, "lora_rank"));
+    if (!o->lora_alpha) o->lora_alpha = 2 * (double)o->lora_rank;
+    if (!isfinite(o->lora_alpha) || (!o->lora_rank && (o->lora_alpha || o->lora_targets))) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "LoRA needs a rank, and a finite alpha");
     }
     if (o->input_width) TESS_TRY(tess_nn_check_extent(o->input_width, "input_width"));
     if (o->dtype != TESS_F32 && o->dtype != TESS_BF16) {
@@ -78,7 +86,11 @@ static tess_status open_site(tess_model_plan *plan, const tess_model_place *plac
     site->documents = o->documents;
     site->fast_attention = o->fast_attention;
     site->init_deviation = o->init_deviation;
-    return TESS_OK;
+    site->lora_rank = o->lora_rank;
+    site->lora_alpha = o->lora_alpha;
+    TESS_TRY(tess_patterns_create(&site->frozen, o->frozen));
+    const char *every = o->lora_rank ? "*" : NULL;
+    return tess_patterns_create(&site->lora_targets, o->lora_targets ? o->lora_targets : every);
 }
 
 static bool has_output(const tess_layer_setup *setup) {
@@ -138,6 +150,8 @@ static tess_status declare_layers(tess_model_plan *plan, const tess_layer *layer
         *scratch_bytes = tess_max(*scratch_bytes, site->setup.scratch_bytes);
     }
     plan->layers[count].first_param = site->param_count;
+    TESS_TRY(tess_patterns_check_used(&site->frozen, "parameter to freeze"));
+    TESS_TRY(tess_patterns_check_used(&site->lora_targets, "linear layer to adapt"));
     if (!has_output(&site->setup)) return TESS_OK;
     return TESS_FAIL(TESS_ERR_ARGUMENT, "nothing takes the last layer's output: end the model with "
                                         "a head, or with a loss of its own");
@@ -151,12 +165,18 @@ static bool are_alike(const tess_nn_param *a, const tess_nn_param *b) {
 }
 
 static tess_status tie(tess_model_plan *plan, tess_model_unit *borrower, int64_t index) {
-    const tess_nn_param *params = plan->site.params, *param = &params[index];
+    tess_nn_param *params = plan->site.params, *param = &params[index];
     for (tess_model_unit *unit = plan->units; unit <= borrower; unit++) {
         const tess_span span = tess_model_unit_params(plan, unit);
         for (int64_t i = span.begin; i < tess_min(span.end, index); i++) {
             if (strcmp(params[i].name, param->tied_to) != 0) continue;
             unit->lends |= unit != borrower;
+            if (param->frozen && !params[i].frozen) {
+                return TESS_FAIL(TESS_ERR_ARGUMENT,
+                                 "to freeze \"%s\", freeze \"%s\", to which it is tied",
+                                 param->name, param->tied_to);
+            }
+            param->frozen = params[i].frozen;
             if (are_alike(param, &params[i])) return TESS_OK;
             return TESS_FAIL(TESS_ERR_ARGUMENT,
                              "\"%s\" is tied to \"%s\", of another shape or style", param->name,
@@ -175,8 +195,10 @@ static tess_status settle_units(tess_model_plan *plan) {
             const tess_nn_param *param = &plan->site.params[i];
             const int64_t numel = tess_shape_numel(&tess_tp_plan_layout(param->plan, 0)->shape);
             if (param->tied_to) TESS_TRY(tie(plan, unit, i));
-            if (!param->tied_to)
-                plan->param_numel += tess_min(numel, INT64_MAX - plan->param_numel);
+            const int64_t added =
+                param->tied_to ? 0 : tess_min(numel, INT64_MAX - plan->param_numel);
+            plan->param_numel += added;
+            if (!param->frozen) plan->trained_numel += added;
         }
         if (*unit->name || span.begin == span.end) continue;
         free(unit->name);
@@ -184,17 +206,28 @@ static tess_status settle_units(tess_model_plan *plan) {
         char *dot = strrchr(unit->name, '.');
         if (dot) *dot = 0;
     }
+    return TESS_OK;
+}
+
+/* The last layer's backward pass always runs, since it may hold the loss. */
+static void settle_backward(tess_model_plan *plan) {
+    int32_t param = 0;
+    while (param < plan->site.param_count && plan->site.params[param].frozen) param++;
+    while (plan->first_trained + 1 < plan->layer_count &&
+           plan->layers[plan->first_trained + 1].first_param <= param) {
+        plan->first_trained++;
+    }
+    tess_model_unit *const end = plan->units + plan->unit_count;
     for (tess_model_unit *unit = plan->units; unit < end; unit++) {
         bool reads = false, saves = unit->end - unit->first > 1;
         for (int32_t i = unit->first; i < unit->end; i++) {
-            reads |= !plan->layers[i].reads_nothing;
+            reads |= !plan->layers[i].reads_nothing && i >= plan->first_trained;
             saves |= plan->layers[i].saved_bytes > 0;
         }
         /* Nothing has overwritten what the last unit saved. */
         unit->recomputed = plan->opts.recompute && reads && saves && unit + 1 < end;
         unit->opts = (tess_unit_opts)TESS_UNIT_OPTS(.sharded_in_backward = !reads && !unit->lends);
     }
-    return TESS_OK;
 }
 
 static int64_t edge_bytes(const tess_model_plan *plan, tess_model_edge edge) {
@@ -221,6 +254,8 @@ static void lay_out(tess_model_plan *plan, int64_t scratch_bytes) {
         tess_model_edge *input = &plan->layers[unit->first].input;
         input->offset = tess_nn_take(total, edge_bytes(plan, *input));
     }
+    const int64_t adapted = tess_nn_stride(plan->opts.lora_rank, plan->opts.dtype);
+    plan->widest = tess_max(plan->widest, TESS_LORA_MAX_PAIRS * adapted);
     plan->tokens = tess_nn_take(total, tess_model_token_bytes(plan));
     for (int i = 0; i < 2; i++) plan->grads[i] = tess_nn_take(total, largest);
     plan->scratch = tess_nn_take(total, scratch_bytes);
@@ -237,6 +272,7 @@ tess_status tess_model_plan_create(tess_model_plan *plan, const tess_model_place
     TESS_TRY(open_site(plan, place));
     TESS_TRY(declare_layers(plan, layers, count, &scratch_bytes));
     TESS_TRY(settle_units(plan));
+    settle_backward(plan);
     lay_out(plan, scratch_bytes);
     if (plan->arena_bytes < TESS_NN_TOO_LARGE) return TESS_OK;
     return refuse_size((double)(plan->site.setup.samples * plan->opts.length));

@@ -43,7 +43,8 @@ typedef struct tess_model_plan {
     tess_model_layer *layers; /* and one more, where the parameters and activations end */
     tess_model_unit *units;
     int32_t layer_count, unit_count;
-    int64_t param_numel;
+    int32_t first_trained; /* the layer at which backward ends */
+    int64_t param_numel, trained_numel;
     int64_t widest; /* padded row of an activation that is not split */
     /* Offsets in the arena. The gradients of a layer's output and input take turns in `grads`. */
     int64_t tokens, grads[2], scratch, workspace;

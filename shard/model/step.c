@@ -146,7 +146,8 @@ static tess_status take_views(tess_model *m, const tess_model_layer *layer, bool
             TESS_TRY(tess_param_value(param->handle, &view));
             m->values[i] = view.object;
         }
-        if (!backward) continue;
+        m->grads[i] = (tess_tp_result){0};
+        if (!backward || m->plan.site.params[i].frozen) continue;
         TESS_TRY(tess_param_grad(param->handle, &view));
         param->grad = view.local;
         m->grads[i] = (tess_tp_result){&param->grad, view.accumulate, 0};
@@ -201,11 +202,14 @@ static tess_status backward(const micro_batch *b, bool last) {
     TESS_TRY(tess_fsdp_set_last_backward(fsdp, last));
     for (int32_t index = plan->unit_count - 1; index >= 0; index--) {
         const tess_model_unit *unit = &plan->units[index];
+        if (unit->end <= plan->first_trained) break;
         if (unit->handle) TESS_TRY(tess_unit_pre_backward(unit->handle));
         for (int32_t i = unit->first; unit->recomputed && i < unit->end; i++) {
             TESS_TRY(call_layer(b, i, i + 1 < unit->end ? FORWARD : RECOMPUTE));
         }
-        for (int32_t i = unit->end - 1; i >= unit->first; i--) TESS_TRY(call_layer(b, i, BACKWARD));
+        for (int32_t i = unit->end - 1; i >= tess_max(unit->first, plan->first_trained); i--) {
+            TESS_TRY(call_layer(b, i, BACKWARD));
+        }
         if (unit->handle) TESS_TRY(tess_unit_post_backward(unit->handle));
     }
     return tess_fsdp_end_backward(fsdp);
@@ -223,6 +227,7 @@ static tess_status run_step(tess_model *m, const tess_batch *given, tess_nn_run 
     TESS_TRY(upload(m, &batch));
     run.kernels = tess_nn_kernels_for(plan->site.setup.device);
     run.dtype = plan->opts.dtype;
+    run.scattered = plan->site.sequence_parallel && plan->site.tp_size > 1;
     run.workspace = m->arena + plan->workspace;
     run.workspace_bytes = (size_t)plan->site.workspace_bytes;
     run.loss = run.mode == TESS_NN_PREDICT ? NULL : m->loss;

@@ -37,6 +37,7 @@ add_trainer_suite(parity core single meshes features families
                   matrix all_meshes all_features family_mesh family_meshes
                   standin meshes features families)
 set_property(TEST llama_parity.family_meshes APPEND PROPERTY LABELS slow)
+add_trainer_suite(lora core all)
 add_trainer_suite(resume core round_trip matrix rules standin round_trip)
 add_trainer_suite(inputs core data refusals matrix models)
 add_trainer_suite(output core plan sample matrix reports all_plans standin plan)

@@ -116,6 +116,22 @@ static void every_family_follows_transformers_on_more_meshes(void **state) {
     }
 }
 
+static void lora_follows_peft(void **state) {
+    replay("llama-lora", "");
+    replay("phi3-lora", "--recompute");
+    replay("gemma3_text-lora", "--accumulate 2");
+    replay("frozen", "");
+    replay("llama-lora", "--tp 3 --sequence-parallel --recompute");
+}
+
+static void lora_follows_peft_on_more_meshes(void **state) {
+    static const char *const names[] = {"llama-lora", "phi3-lora", "gemma3_text-lora", "frozen"};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        replay(names[i], "--dp 2 --tp 2 --storage flat");
+        replay(names[i], "--tp 7 --sequence-parallel --accumulate 2 --recompute");
+    }
+}
+
 static void every_mesh_and_storage_follows_pytorch(void **state) {
     static const int meshes[][2] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {3, 2}};
     for (int i = 0; i < 5 * 4; i++) {
@@ -187,11 +203,13 @@ int main(int argc, char **argv) {
     const struct CMUnitTest features[] = {RUN_TEST(bf16_follows_pytorch),
                                           RUN_TEST(ranks_may_lack_samples_heads_features_and_rows),
                                           RUN_TEST(every_option_at_once_on_delayed_streams)};
-    const struct CMUnitTest family[] = {RUN_TEST(every_family_follows_transformers)};
+    const struct CMUnitTest family[] = {RUN_TEST(every_family_follows_transformers),
+                                        RUN_TEST(lora_follows_peft)};
     const struct CMUnitTest family_mesh[] = {
         RUN_TEST(every_family_follows_transformers_on_an_uneven_mesh)};
     const struct CMUnitTest family_meshes[] = {
-        RUN_TEST(every_family_follows_transformers_on_more_meshes)};
+        RUN_TEST(every_family_follows_transformers_on_more_meshes),
+        RUN_TEST(lora_follows_peft_on_more_meshes)};
     const struct CMUnitTest all_meshes[] = {RUN_TEST(every_mesh_and_storage_follows_pytorch)};
     const struct CMUnitTest all_features[] = {
         RUN_TEST(configs_and_optimizer_flags_follow_pytorch),

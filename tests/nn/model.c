@@ -211,6 +211,43 @@ static void first_values_and_short_batches_do_not_depend_on_the_plan(void **stat
     EXPECT_NEAR(first_loss(&roomy, test_size(), 5), loss, 1e-5);
 }
 
+static void adapt(const network *n, int64_t tp, int32_t sequence_parallel, double losses[3]) {
+    tess_model_opts opts = TESS_MODEL_OPTS(SAMPLES, LENGTH, .sequence_parallel = sequence_parallel,
+                                           .recompute = sequence_parallel, .lora_rank = 2);
+    opts.documents = n->layers[0].opts == &wte;
+    opts.input_width = opts.documents ? 0 : PATCH;
+    tess_model *model = NULL;
+    tess_optim *optim = NULL;
+    const tess_optim_group adamw = TESS_OPTIM_GROUP(.lr = 0.01, .eps = 1e-3);
+    opts.init_deviation = 0.3;
+    ALL_OK(tess_model_create(test_mesh(test_size() / tp, tp), n->layers, n->count, &opts, &model));
+    ALL_OK(tess_model_init(model, 1));
+    ALL_OK(tess_optim_create(tess_model_fsdp(model), &adamw, 1, NULL, &optim));
+    int64_t first = 0;
+    const tess_batch batch = batch_of(n, model, &first);
+    for (int step = 0; step < 3; step++) {
+        ALL_OK(tess_model_train(model, &batch));
+        ALL_OK(tess_optim_step(optim));
+        ALL_OK(tess_model_loss(model, &losses[step], NULL));
+    }
+    tess_optim_release(&optim);
+    tess_model_release(&model);
+}
+
+/* The trainer's tests compare with PEFT. These models add transposed and whole weights. */
+static void adapters_learn_alike_on_every_mesh(void **state) {
+    const network networks[] = {gpt2(), vit()};
+    for (int i = 0; i < 2; i++) {
+        double expected[3], found[3];
+        adapt(&networks[i], 1, false, expected);
+        EXPECT(expected[2] < expected[1] - 0.01 && expected[1] < expected[0] - 0.01);
+        for (int32_t sequence_parallel = 0; sequence_parallel < 2; sequence_parallel++) {
+            adapt(&networks[i], test_size(), sequence_parallel, found);
+            EXPECT_NEAR(found[2], expected[2], 1e-5);
+        }
+    }
+}
+
 /* A loss of the program's own: the sum of the input. */
 static tess_status declare_sum(void *state, const void *opts, tess_layer_setup *setup) {
     setup->output_width = 0;
@@ -312,7 +349,9 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         RANK_TEST(models_follow_pytorch_on_every_mesh),
         RANK_TEST(first_values_and_short_batches_do_not_depend_on_the_plan),
-        RANK_TEST(a_model_may_end_in_its_own_loss), RANK_TEST(bad_models_are_refused_on_every_rank),
+        RANK_TEST(adapters_learn_alike_on_every_mesh),
+        RANK_TEST(a_model_may_end_in_its_own_loss),
+        RANK_TEST(bad_models_are_refused_on_every_rank),
         RANK_TEST(bad_batches_are_refused)};
     return RUN_RANK_TESTS(tests);
 }

@@ -103,6 +103,27 @@ VARIANTS: dict[str, tuple[str, Config]] = {
     "smollm3-listed": ("smollm3", {"no_rope_layers": [0, 1, 0], "layer_types": None}),
 }
 
+# PEFT's settings beside a rank of 3, and the flags that say the same.
+ADAPTERS: dict[str, tuple[Config, str]] = {
+    "llama": ({"target_modules": "all-linear", "lora_alpha": 6}, ""),
+    "phi3": ({"target_modules": "all-linear", "lora_alpha": 5}, "--lora-alpha 5"),
+    "gemma3_text": (
+        {"target_modules": ["v_proj", "up_proj", "down_proj"], "lora_alpha": 6},
+        "--lora-targets v_proj,up_proj,down_proj",
+    ),
+}
+
+
+def write_adapters(name: str, base: Path, out: Path) -> None:
+    from peft import LoraConfig, get_peft_model  # noqa: PLC0415 (only this needs it)
+
+    torch.manual_seed(0)
+    config = LoraConfig(r=3, init_lora_weights=False, **ADAPTERS[name][0])
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(str(out))
+    (out / "README.md").unlink()
+    saved = out / "adapter_config.json"
+    saved.write_text(saved.read_text().replace(str(base), name))
+
 
 def write_family(name: str, out: Path) -> None:
     torch.manual_seed(0)

@@ -29,7 +29,9 @@ def reference(folder: str, ids: torch.Tensor) -> list[float]:
         logits = model(tokens[:-1].view(BATCH, LENGTH)).logits
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[1:])
         torch.autograd.backward(loss)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        # In f32, PyTorch's norm of so many elements loses digits.
+        norm = sum(p.grad.double().square().sum() for p in model.parameters()) ** 0.5
+        torch.nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, norm.float())
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())

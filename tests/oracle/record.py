@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import record_layers
 import torch
 import transformers
-from families import FAMILIES, VARIANTS, write_family
+from families import ADAPTERS, FAMILIES, VARIANTS, write_adapters, write_family
 from make_llama import SHAPES, write_llama
 from torch_train import parse_args, train
 
@@ -63,6 +63,15 @@ RECORDINGS = {
 }
 RECORDINGS |= {name: Recording(f"families/{name}", SHORT) for name in FAMILIES}
 RECORDINGS |= {
+    f"{name}-lora": Recording(
+        f"families/{name}", f"{SHORT} --lr 1e-2 --adapter adapters/{name} --lora 3 {flags}".strip()
+    )
+    for name, (_, flags) in ADAPTERS.items()
+}
+RECORDINGS["frozen"] = Recording(
+    "families/llama", f"{SHORT} --freeze embed_tokens,layers.0,gate_proj,up_proj,norm,o_proj.weight"
+)
+RECORDINGS |= {
     name: Recording(f"families/{family}", SHORT, config)
     for name, (family, config) in VARIANTS.items()
 }
@@ -82,6 +91,8 @@ def make_models() -> None:
     model.save_pretrained(split, max_shard_size="20KB")
     for name in FAMILIES:
         write_family(name, FIXTURES / "families" / name)
+    for name in ADAPTERS:
+        write_adapters(name, FIXTURES / "families" / name, FIXTURES / "adapters" / name)
     for path in FIXTURES.glob("**/generation_config.json"):
         path.unlink()
 

@@ -109,6 +109,10 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--val-batches", type=int, default=8)
     parser.add_argument("--dtype", choices=DTYPES, default="f32")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--freeze", help="modules, with commas between them")
+    parser.add_argument("--adapter", help="train only this PEFT folder's adapters")
+    for flag in ("lora", "lora-alpha", "lora-targets"):
+        parser.add_argument(f"--{flag}", help="passed over: the folder says")
     parser.add_argument("--compile", action="store_true")
     args = parser.parse_args(argv)
     if args.batch % args.dp:
@@ -122,6 +126,13 @@ def train(args: argparse.Namespace) -> Iterator[dict[str, float]]:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     model.to(args.device).train()
     model.config.use_cache = False
+    for name, weight in model.named_parameters():
+        if args.freeze and any(f".{part}." in f".{name}." for part in args.freeze.split(",")):
+            weight.requires_grad = False
+    if args.adapter:
+        from peft import PeftModel  # noqa: PLC0415 (only this needs it)
+
+        PeftModel.from_pretrained(model, args.adapter, is_trainable=True)
     if args.compile:
         for layer in model.model.layers:
             layer.compile()
@@ -145,7 +156,7 @@ def train(args: argparse.Namespace) -> Iterator[dict[str, float]]:
             dist.all_reduce(loss, group=mesh.get_group("dp"))
         return float(loss.item() / args.dp)
 
-    params = list(model.parameters())
+    params = [p for p in model.parameters() if p.requires_grad]
     optimizer = make_optimizer(params, args.lr, args.weight_decay)
     tokens = np.fromfile(args.data, "<u4").astype(np.int64)
     for step in range(1, args.steps + 1):
