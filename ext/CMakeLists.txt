@@ -1,2 +1,2 @@
 target_sources(tess_runtime_objects PRIVATE binding.c check.c chunks.c defaults.c dtensor_extension.c
-                                            extension.c placements.c probes.c validate.c)
+                                            extension.c form.c placements.c probes.c validate.c)

@@ -1,4 +1,4 @@
-/* Binding a parameter to its extension, and the two hooks of training. */
+/* Binding a parameter to its extension, and the hooks of training. */
 #include "dtensor/runtime/services.h"
 #include "ext/extension.h"
 
@@ -179,4 +179,25 @@ tess_status tess_ext_view(tess_ext_binding *binding, tess_view_kind kind, void *
     if (status == TESS_OK) return TESS_OK;
     *param = NULL;
     return tess_ext_blame(binding, "post_unflatten_transform", status);
+}
+
+tess_status tess_ext_run(tess_ext_binding *binding, tess_gather_hook hook, tess_stream *stream,
+                         tess_ext_blocks blocks) {
+    static const char *const names[] = {"statistics", "pre_gather", "post_gather"};
+    const tess_ext_hooks *hooks = &binding->extension->hooks;
+    const tess_ext_form *form = binding->call.form;
+    if (blocks.count == 0) return TESS_OK;
+    if (hook == TESS_HOOK_POST_GATHER && !form->expands)
+        return tess_op_cast(stream, blocks.values, blocks.dtype, blocks.wires[0],
+                            form->wires[0].dtype, blocks.count * form->block_numel, 1.0);
+
+    tess_stream *usual = binding->call.stream;
+    binding->call.stream = stream;
+    blocks.struct_size = sizeof blocks;
+    const tess_status status =
+        (hook == TESS_HOOK_STATISTICS   ? hooks->statistics
+         : hook == TESS_HOOK_PRE_GATHER ? hooks->pre_gather
+                                        : hooks->post_gather)(hooks->self, &binding->call, &blocks);
+    binding->call.stream = usual;
+    return tess_ext_blame(binding, names[hook], status);
 }

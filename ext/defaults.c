@@ -1,5 +1,5 @@
 /* What a missing slot does. Together these are the extension for plain tensors. */
-#include "dtensor/core/util.h"
+#include "dtensor/tensor/tensor.h"
 #include "ext/extension.h"
 
 #include <tessera/ops.h>
@@ -10,6 +10,11 @@ static tess_status pre_flatten(void *self, const tess_ext_call *call, void *para
     (void)call;
     (void)note;
     if (!param) return TESS_FAIL(TESS_ERR_ARGUMENT, "the parameter is NULL");
+    if (tess_is_dtensor(param))
+        return TESS_FAIL(
+            TESS_ERR_ARGUMENT,
+            "the parameter is a DTensor, not a tess_tensor; give the root, the unit or "
+            "the parameter the extension tess_extension_dtensor()");
     *local = *(const tess_tensor *)param;
     return TESS_OK;
 }
@@ -109,13 +114,13 @@ void tess_ext_default_destroy(void *self) {
 
 tess_extension *tess_extension_plain(void) {
     static const tess_extension plain = {
-        .hooks = TESS_EXT_HOOKS(.name = "plain", .pre_flatten_transform = pre_flatten,
-                                .post_unflatten_transform = post_unflatten,
-                                .chunk_tensor = tess_ext_default_chunk_tensor,
-                                .chunk_dtensor = chunk_dtensor,
-                                .pre_load_state_dict_transform = tess_ext_default_pre_load,
-                                .all_gather_dtensor = tess_ext_default_all_gather,
-                                .free_note = free_note, .destroy = tess_ext_default_destroy),
+        TESS_BUILT_IN_HOOKS(.name = "plain", .pre_flatten_transform = pre_flatten,
+                            .post_unflatten_transform = post_unflatten,
+                            .chunk_tensor = tess_ext_default_chunk_tensor,
+                            .chunk_dtensor = chunk_dtensor,
+                            .pre_load_state_dict_transform = tess_ext_default_pre_load,
+                            .all_gather_dtensor = tess_ext_default_all_gather,
+                            .free_note = free_note, .destroy = tess_ext_default_destroy),
         .built_in = true};
     return (tess_extension *)&plain;
 }

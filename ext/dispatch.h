@@ -3,7 +3,7 @@
 #ifndef TESS_EXT_DISPATCH_H
 #define TESS_EXT_DISPATCH_H
 
-#include <tessera/ext.h>
+#include "ext/form.h"
 
 #define TESS_VIEW_KINDS 3
 
@@ -55,6 +55,16 @@ void tess_ext_unbind(tess_ext_binding **binding);
  * stays valid until the next call for the same kind. */
 tess_status tess_ext_view(tess_ext_binding *binding, tess_view_kind kind, void *data,
                           tess_dtype dtype, tess_memory memory, void **param);
+
+typedef enum tess_gather_hook {
+    TESS_HOOK_STATISTICS,
+    TESS_HOOK_PRE_GATHER,
+    TESS_HOOK_POST_GATHER
+} tess_gather_hook;
+
+/* Runs that hook on `stream`, unless there are no blocks. call.form is set. Allocates nothing. */
+tess_status tess_ext_run(tess_ext_binding *binding, tess_gather_hook hook, tess_stream *stream,
+                         tess_ext_blocks blocks);
 
 /* The four state-dict hooks. `local` is a whole local tensor in device memory, which the last two
  * fill; work goes to the compute stream. The first is local. The others are collective over the

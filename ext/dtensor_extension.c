@@ -114,6 +114,9 @@ static tess_status pre_flatten(void *self, const tess_ext_call *call, void *para
     dtensor_note *note = NULL;
     tess_status status = TESS_OK;
     if (!dtensor) return TESS_FAIL(TESS_ERR_ARGUMENT, "the parameter is NULL");
+    if (!tess_is_dtensor(param))
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "the parameter is not a DTensor; a tess_tensor needs "
+                                            "the extension tess_extension_plain()");
     *local = *tess_dtensor_local(dtensor);
 
     TESS_TRY(TESS_NEW(note, 1));
@@ -162,14 +165,13 @@ static tess_status chunk_dtensor(void *self, const tess_ext_call *call, void *pa
 
 tess_extension *tess_extension_dtensor(void) {
     static const tess_extension extension = {
-        .hooks = TESS_EXT_HOOKS(.name = "DTensor", .pre_flatten_transform = pre_flatten,
-                                .post_unflatten_transform = post_unflatten,
-                                .chunk_tensor = tess_ext_default_chunk_tensor,
-                                .chunk_dtensor = chunk_dtensor,
-                                .pre_load_state_dict_transform = tess_ext_default_pre_load,
-                                .all_gather_dtensor = tess_ext_default_all_gather,
-                                .free_note = free_note, .destroy = tess_ext_default_destroy),
-        .built_in = true,
-        .frees_notes = true};
+        TESS_BUILT_IN_HOOKS(.name = "DTensor", .pre_flatten_transform = pre_flatten,
+                            .post_unflatten_transform = post_unflatten,
+                            .chunk_tensor = tess_ext_default_chunk_tensor,
+                            .chunk_dtensor = chunk_dtensor,
+                            .pre_load_state_dict_transform = tess_ext_default_pre_load,
+                            .all_gather_dtensor = tess_ext_default_all_gather,
+                            .free_note = free_note, .destroy = tess_ext_default_destroy),
+        .built_in = true, .frees_notes = true};
     return (tess_extension *)&extension;
 }

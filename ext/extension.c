@@ -7,18 +7,34 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void fill_defaults(tess_ext_hooks *hooks) {
+/* Fills the NULL slots from the wrapped extension, or else with the defaults. */
+static tess_status inherit(tess_ext_hooks *hooks) {
     const tess_ext_hooks *plain = &tess_extension_plain()->hooks;
-#define DEFAULT(slot) hooks->slot = hooks->slot ? hooks->slot : plain->slot
-    DEFAULT(pre_flatten_transform);
-    DEFAULT(post_unflatten_transform);
-    DEFAULT(chunk_tensor);
-    DEFAULT(chunk_dtensor);
-    DEFAULT(pre_load_state_dict_transform);
-    DEFAULT(all_gather_dtensor);
-    DEFAULT(free_note);
-    DEFAULT(destroy);
-#undef DEFAULT
+    const tess_ext_hooks *base = hooks->inner ? &hooks->inner->hooks : plain;
+    if (!hooks->self) hooks->self = base->self;
+    const bool other_self = base->self && base->self != hooks->self;
+    const char *needs_self = NULL;
+#define INHERIT(slot)                                                                              \
+    if (!hooks->slot && other_self && base->slot != plain->slot) needs_self = #slot;               \
+    if (!hooks->slot) hooks->slot = base->slot
+    INHERIT(pre_flatten_transform);
+    INHERIT(post_unflatten_transform);
+    INHERIT(chunk_tensor);
+    INHERIT(chunk_dtensor);
+    INHERIT(pre_load_state_dict_transform);
+    INHERIT(all_gather_dtensor);
+    INHERIT(free_note);
+    INHERIT(describe);
+    INHERIT(statistics);
+    INHERIT(pre_gather);
+    INHERIT(post_gather);
+#undef INHERIT
+    if (!hooks->destroy) hooks->destroy = plain->destroy;
+    if (!needs_self) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_ARGUMENT,
+                     "%s of the wrapped extension \"%s\" needs that one's `self`; leave the "
+                     "wrapper's NULL, or fill the slot and call it from there",
+                     needs_self, base->name);
 }
 
 tess_status tess_extension_create(const tess_ext_hooks *hooks, tess_extension **out) {
@@ -27,6 +43,8 @@ tess_status tess_extension_create(const tess_ext_hooks *hooks, tess_extension **
     TESS_REQUIRE(hooks);
     tess_ext_hooks ours;
     TESS_TRY(TESS_IMPORT(tess_ext_hooks, &ours, hooks));
+    const bool frees_notes = ours.free_note || (ours.inner && ours.inner->frees_notes);
+    TESS_TRY(inherit(&ours));
 
     char *name = NULL;
     tess_extension *extension = NULL;
@@ -37,8 +55,11 @@ tess_status tess_extension_create(const tess_ext_hooks *hooks, tess_extension **
     }
     extension->hooks = ours;
     extension->hooks.name = name;
-    extension->frees_notes = ours.free_note != NULL;
-    fill_defaults(&extension->hooks);
+    extension->hooks.struct_size = sizeof ours;
+    extension->released = extension->hooks;
+    extension->released.struct_size = offsetof(tess_ext_hooks, inner);
+    extension->frees_notes = frees_notes;
+    tess_extension_retain(ours.inner);
     atomic_init(&extension->references, 1);
     *out = extension;
     return TESS_OK;
@@ -83,18 +104,32 @@ tess_extension *tess_extension_retain(tess_extension *extension) {
 }
 
 void tess_extension_release(tess_extension **extension) {
-    if (!extension || !*extension) return;
+    if (!extension) return;
     tess_extension *last = *extension;
     *extension = NULL;
-    if (last->built_in || atomic_fetch_sub(&last->references, 1) > 1) return;
-    last->hooks.destroy(last->hooks.self);
-    if (last->library) dlclose(last->library);
-    free((void *)last->hooks.name);
-    free(last);
+    while (last && !last->built_in && atomic_fetch_sub(&last->references, 1) == 1) {
+        tess_extension *inner = last->hooks.inner;
+        last->hooks.destroy(last->hooks.self);
+        /* The wrapped extension's code may be in this library too. */
+        if (inner && !inner->built_in && !inner->library) {
+            inner->library = last->library;
+        } else if (last->library) {
+            dlclose(last->library);
+        }
+        free((void *)last->hooks.name);
+        free(last);
+        last = inner;
+    }
 }
 
-const tess_ext_hooks *tess_extension_hooks(const tess_extension *extension) {
+const tess_ext_hooks *tess_extension_hooks_v2(const tess_extension *extension) {
     return extension ? &extension->hooks : NULL;
+}
+
+#undef tess_extension_hooks
+TESS_API const tess_ext_hooks *tess_extension_hooks(const tess_extension *extension);
+const tess_ext_hooks *tess_extension_hooks(const tess_extension *extension) {
+    return extension ? &extension->released : NULL;
 }
 
 static void release_attached(void *data) {

@@ -8,12 +8,18 @@
 #include <stdatomic.h>
 
 struct tess_extension {
-    tess_ext_hooks hooks; /* no slot is NULL */
-    bool built_in;        /* a constant, which is never counted or freed */
-    bool frees_notes;     /* its author gave free_note */
+    tess_ext_hooks hooks;    /* no slot before `inner` is NULL */
+    tess_ext_hooks released; /* the same with the size of release 0.1, which ended there */
+    bool built_in;           /* a constant, which is never counted or freed */
+    bool frees_notes;        /* its author gave free_note */
     atomic_int references;
     void *library; /* from dlopen, or NULL */
 };
+
+/* The initialiser of a built-in extension's two vtables. */
+#define TESS_BUILT_IN_HOOKS(...)                                                                   \
+    .hooks = {sizeof(tess_ext_hooks), __VA_ARGS__},                                                \
+    .released = {offsetof(tess_ext_hooks, inner), __VA_ARGS__}
 
 tess_extension *tess_extension_retain(tess_extension *extension);
 

@@ -153,6 +153,7 @@ tess_status tess_dtensor_create_meta(tess_mesh *mesh, const tess_layout *layout,
     tess_status status = TESS_OK;
     tess_dtensor *dtensor = NULL;
     TESS_TRY(TESS_NEW(dtensor, 1));
+    dtensor->tag = TESS_DTENSOR_TAG;
     dtensor->references = 1;
     dtensor->mesh = tess_mesh_retain(mesh);
     dtensor->local.dtype = dtype;

@@ -4,9 +4,14 @@
 
 #include "dtensor/runtime/services.h"
 
+#include <string.h>
 #include <tessera/dtensor.h>
 
+/* No address has these bits, so no tess_tensor starts with them. */
+#define TESS_DTENSOR_TAG UINT64_C(0x726f736e65544424)
+
 struct tess_dtensor {
+    uint64_t tag;
     int64_t references;
     tess_mesh *mesh;
     tess_layout layout;
@@ -25,6 +30,11 @@ struct tess_dtensor {
     void (*free_lender)(void *lender);
     void *lender;
 };
+
+/* Tells a DTensor from a tess_tensor. */
+static inline bool tess_is_dtensor(const void *param) {
+    return memcmp(param, &(const uint64_t){TESS_DTENSOR_TAG}, sizeof(uint64_t)) == 0;
+}
 
 /* The local half of tess_dtensor_create. The storage is left uninitialised. */
 tess_status tess_dtensor_allocate(tess_mesh *mesh, const tess_layout *layout, tess_dtype dtype,

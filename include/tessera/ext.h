@@ -34,6 +34,48 @@ typedef struct tess_ext_layout {
 } tess_ext_layout;
 #define TESS_EXT_LAYOUT(...) TESS_SIZED(tess_ext_layout, __VA_ARGS__)
 
+#define TESS_MAX_WIRES 4
+
+/* One of the tensors that are gathered in place of a parameter. */
+typedef struct tess_ext_wire {
+    const char *name; /* must last as long as the extension */
+    tess_dtype dtype;
+    int32_t numel; /* for each block */
+} tess_ext_wire;
+
+/* A parameter's wire form. The library makes it, and later versions may add fields.
+ *
+ * FSDP never cuts a block, and pads the last one with zeros. A trainable parameter keeps f32
+ * masters, whose blocks are runs of the local tensor. A frozen one without statistics is *stored*
+ * in its wire form, which LOCAL state dicts call "<parameter>.<wire name>". Its blocks are runs of
+ * the global tensor, or of each named part, and ranks that share one each keep all of it. */
+typedef struct tess_ext_form {
+    size_t struct_size;
+    tess_shape shape; /* global */
+    int32_t frozen;
+
+    /* `describe` sets these. With no wire tensors the parameter is gathered as usual. */
+    tess_dtype compute_dtype; /* of what the program sees; starts as the param_dtype asked for */
+    int64_t block_numel;      /* starts as 1 */
+    tess_ext_wire wires[TESS_MAX_WIRES];
+    int32_t wire_count;
+    int32_t statistic_count;
+
+    int32_t expands; /* set by the library afterwards: post_gather is called */
+    int32_t reserved;
+} tess_ext_form;
+
+/* Consecutive whole blocks of a parameter, at least one. Pointers are to device memory and aligned
+ * to their element. It lasts for the call only, and later versions may add fields. */
+typedef struct tess_ext_blocks {
+    size_t struct_size;
+    int64_t count;
+    void *values; /* count * block_numel elements of `dtype` */
+    tess_dtype dtype;
+    int32_t reserved;
+    void *wires[TESS_MAX_WIRES]; /* count * numel elements of each wire tensor */
+} tess_ext_blocks;
+
 /* What a hook is told of the parameter that it is called for. The library makes it, and later
  * versions may add fields. */
 typedef struct tess_ext_call {
@@ -45,6 +87,9 @@ typedef struct tess_ext_call {
     int32_t replicate_axis;        /* the one that hybrid sharding replicates on, or -1 */
     tess_group *group;             /* the ranks along shard_axis */
     tess_stream *stream;           /* for a hook's device work, which it need not wait for */
+    const tess_ext_form *form;     /* from `describe`; NULL before it, and for buffers */
+    float *statistics; /* form->statistic_count of them in device memory, at one address from
+                          tess_fsdp_prepare on */
 } tess_ext_call;
 
 typedef enum tess_view_kind {
@@ -104,6 +149,31 @@ typedef struct tess_ext_hooks {
     /* Called once, after the last note is freed and the last reference dropped. Default: nothing.
      */
     void (*destroy)(void *self);
+
+    /* An extension to wrap, which is retained: slots left NULL, but for `destroy`, are its own.
+     * They get this one's `self`, so leave that NULL if `inner` has one, and it is taken over. */
+    tess_extension *inner;
+
+    /* Chooses the wire form of a sharded parameter, alike on all ranks. Called after
+     * pre_flatten_transform and by tess_fsdp_estimate. Default: no wire tensors. */
+    tess_status (*describe)(void *self, tess_ext_form *form);
+
+    /* The three hooks below enqueue on call->stream. They must not allocate, wait or communicate,
+     * and a block's result must depend on that block and the statistics alone.
+     *
+     * Raises call->statistics, which start as 0, to what this rank's `values` give. FSDP then takes
+     * each one's maximum over the unit's mesh, in one reduction for all units on it, before the
+     * first gather after a change of the shards. It has no wire tensors. */
+    tess_status (*statistics)(void *self, const tess_ext_call *call, const tess_ext_blocks *blocks);
+
+    /* Writes all of the wire tensors from `values`, which are f32, or for a frozen parameter with
+     * statistics of its storage type. Called before a gather, or when a stored form is set. */
+    tess_status (*pre_gather)(void *self, const tess_ext_call *call, const tess_ext_blocks *blocks);
+
+    /* Writes all of `values` from the gathered wire tensors: in compute_dtype, or in f32 for a
+     * state dict or a summons. Default: the first wire tensor is the values, cast if need be. */
+    tess_status (*post_gather)(void *self, const tess_ext_call *call,
+                               const tess_ext_blocks *blocks);
 } tess_ext_hooks;
 #define TESS_EXT_HOOKS(...) TESS_SIZED(tess_ext_hooks, __VA_ARGS__)
 
@@ -130,8 +200,10 @@ TESS_API tess_status tess_extension_init(const char *config, tess_extension **ou
 /* Drops the caller's reference. Units and contexts hold their own. */
 TESS_API void tess_extension_release(tess_extension **extension);
 
-/* The extension's vtable with the defaults filled in, for another extension to build on. */
-TESS_API const tess_ext_hooks *tess_extension_hooks(const tess_extension *extension);
+/* The extension's vtable, for a wrapper to call. The slots before `inner` are never NULL. The
+ * symbol's name keeps programs that were built with a shorter vtable from copying this size. */
+TESS_API const tess_ext_hooks *tess_extension_hooks_v2(const tess_extension *extension);
+#define tess_extension_hooks tess_extension_hooks_v2
 
 /* The defaults. Parameters and views are `tess_tensor *`: whole parameters, alike on all ranks
  * along the mesh's other axes. It need not be released. */

@@ -1,8 +1,8 @@
 /* Fully sharded data parallelism.
  *
  * A unit is a named group of parameters that are gathered and reduced together. Each rank keeps
- * f32 shards of them. Create a root, add its units, prepare it, then run each unit's work in a
- * *phase*, which one call begins and another ends:
+ * shards of them, in f32 unless they are frozen. Create a root, add its units, prepare it, then run
+ * each unit's work in a *phase*, which one call begins and another ends:
  *
  *     tess_unit_pre_forward   ... tess_param_value ...                      tess_unit_post_forward
  *     tess_unit_pre_backward  ... tess_param_value, tess_param_grad ...     tess_unit_post_backward
@@ -97,7 +97,7 @@ TESS_API void tess_fsdp_release(tess_fsdp **fsdp);
 
 typedef enum tess_param_kind {
     TESS_PARAM_TRAINABLE = 0,
-    TESS_PARAM_FROZEN = 1, /* sharded, with no gradient and no optimizer state */
+    TESS_PARAM_FROZEN = 1, /* sharded in any dtype, with no gradient and no optimizer state */
     TESS_PARAM_BUFFER = 2, /* a whole, writable copy on every rank, of any dtype; never reduced */
     TESS_PARAM_IGNORED = 3 /* stays in the caller's memory; FSDP only lists it in state dicts */
 } tess_param_kind;
@@ -113,6 +113,12 @@ typedef struct tess_param_spec {
     /* Instead of the three fields above: `name` is another name of the parameter that was declared
      * earlier under this one. A phase of this unit also gathers the unit that owns it. */
     const char *tied_to;
+
+    tess_extension *extension; /* default: the unit's */
+    tess_dtype storage_dtype;  /* of a frozen parameter's shards; default: the parameter's own */
+    /* Of a floating-point parameter when gathered: f32, bf16 or f16; default: the unit's. It is
+     * sent in the narrower of the two types. Integers stay as they are. */
+    tess_dtype param_dtype;
 } tess_param_spec;
 #define TESS_PARAM_SPEC(...) TESS_SIZED(tess_param_spec, __VA_ARGS__)
 
@@ -168,9 +174,18 @@ TESS_API tess_param *tess_unit_param(const tess_unit *unit, int32_t index);
 /* The parameter's name in the unit that owns it. */
 TESS_API const char *tess_param_name(const tess_param *param);
 
-/* This rank's f32 master shard, or its copy of a buffer or an ignored parameter. To change it once
- * a phase has run, call tess_fsdp_reshard first and write on the context's stream. */
+/* This rank's master shard, which is f32 if trainable, or its copy of a buffer or an ignored
+ * parameter; NULL if it is stored in an extension's wire form. To change it once a phase has run,
+ * call tess_fsdp_reshard first and write on the context's stream. */
 TESS_API const tess_sharded_tensor *tess_param_shard(const tess_param *param);
+
+/* Fills the pieces of `values` on the context's stream. */
+typedef tess_status (*tess_param_writer)(void *user, const tess_sharded_tensor *values);
+
+/* Sets this rank's share of a parameter, however it is stored, under the same rule. `write` is
+ * called for a stretch at a time, so not equally often on all ranks, and must give an element the
+ * same value wherever it is asked for: draw from a copy of the generator. */
+TESS_API tess_status tess_param_fill(tess_param *param, tess_param_writer write, void *user);
 
 /* Gathers the unit, unless it was prefetched or kept, and prefetches the units that followed it in
  * the previous pass. Inside the unit's backward phase, for recomputation, it gathers only what
@@ -352,6 +367,11 @@ typedef struct tess_unit_outline {
     int32_t parent, block;                /* 1 + the index of an earlier outline; 0: none */
     int32_t tied;                         /* another unit uses one of its parameters */
     const tess_unit_opts *opts;           /* their pointer fields are not read */
+    /* May be NULL. For each of `params`: its own extension, and its types (storage: default f32).
+     */
+    const tess_param_spec *specs;
+    /* May be NULL. Their global shapes, parts and boxes, where a cut crosses a stored block. */
+    const tess_ext_layout *layouts;
 } tess_unit_outline;
 #define TESS_UNIT_OUTLINE(...) TESS_SIZED(tess_unit_outline, __VA_ARGS__)
 

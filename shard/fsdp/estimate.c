@@ -1,4 +1,5 @@
 /* A root's memory and traffic, from its units' plans alone. */
+#include "ext/validate.h"
 #include "shard/fsdp/plan.h"
 
 #include <stdlib.h>
@@ -23,6 +24,25 @@ static tess_status relate(sketch *units, int32_t index, const tess_unit_outline 
     return TESS_OK;
 }
 
+static tess_status add_param(tess_unit_plan *plan, const tess_unit_outline *unit, int32_t index) {
+    const tess_param_outline *outline = &unit->params[index];
+    tess_param_spec spec;
+    tess_ext_layout layout;
+    TESS_TRY(TESS_IMPORT(tess_param_spec, &spec,
+                         unit->specs ? TESS_SIZED_ITEM(unit->specs, index) : NULL));
+    TESS_TRY(tess_unit_plan_add(plan, outline));
+    const tess_box whole = tess_box_whole(&outline->shape);
+    if (unit->layouts) {
+        TESS_TRY(TESS_IMPORT(tess_ext_layout, &layout, TESS_SIZED_ITEM(unit->layouts, index)));
+        TESS_TRY(tess_ext_check_layout(&layout, 0, 1));
+    } else {
+        layout = (tess_ext_layout){
+            .shape = outline->shape, .boxes = &whole, .box_count = tess_box_numel(&whole) > 0};
+    }
+    return tess_unit_plan_choose(plan, &spec, spec.storage_dtype ? spec.storage_dtype : TESS_F32,
+                                 &layout);
+}
+
 static tess_status draw(sketch *units, int32_t index, const void *given,
                         const tess_fsdp_opts *root) {
     tess_unit_plan *plan = &units[index].plan;
@@ -44,7 +64,7 @@ static tess_status draw(sketch *units, int32_t index, const void *given,
     TESS_TRY(relate(units, index, &outline));
     TESS_TRY(tess_unit_plan_reserve(plan, outline.param_count));
     for (int32_t i = 0; i < outline.param_count; i++)
-        TESS_TRY(tess_error_wrap(tess_unit_plan_add(plan, &outline.params[i]), "parameter %d", i));
+        TESS_TRY(tess_error_wrap(add_param(plan, &outline, i), "parameter %d", i));
     tess_unit_plan_lay_out(plan);
     return TESS_OK;
 }
@@ -61,11 +81,12 @@ static void add_memory(const tess_unit_plan *plan, tess_fsdp_costs *costs) {
             state += 2 * tess_state_bytes(tess_unit_plan_share(plan, cut, 0).numel, TESS_F32) +
                      tess_state_bytes(1, TESS_I64);
     }
-    costs->weight_bytes += plan->weights.shard * f32;
+    costs->weight_bytes += plan->shard_bytes;
+    costs->arena_bytes += plan->statistic_count * f32;
     costs->gradient_bytes += plan->grads.shard * f32;
     costs->optimizer_bytes += state;
     if (tess_unit_plan_offloaded(plan))
-        costs->host_bytes += (plan->weights.shard + plan->grads.shard) * f32 + state;
+        costs->host_bytes += plan->shard_bytes + plan->grads.shard * f32 + state;
 
     const tess_demand demand = tess_unit_plan_demand(plan);
     if (demand.keeps_gathered) costs->arena_bytes += tess_max(demand.gather_bytes, 0);
@@ -84,19 +105,19 @@ static int32_t find_last_group(const sketch *units, int32_t count) {
 }
 
 static void add_traffic(const tess_unit_plan *plan, bool last, tess_fsdp_costs *costs) {
-    const int64_t param_bytes = (int64_t)tess_dtype_bytes(plan->policy.param_dtype);
     const int64_t reduce_bytes = (int64_t)tess_dtype_bytes(plan->policy.reduce_dtype);
     int64_t weights = 0, grads = plan->flags.length;
     for (int32_t i = 0; i < plan->segment_count; i++) {
-        weights += plan->segments[i].length;
-        if (i < plan->trainable_segments) grads += plan->segments[i].length;
+        const tess_segment *segment = &plan->segments[i];
+        for (int32_t w = 0; w < segment->wire_count; w++)
+            weights += tess_bytes_of(segment->wires[w].length, segment->wires[w].dtype);
+        if (i < plan->trainable_segments) grads += segment->length;
     }
     /* A unit with a tied parameter is taken to have one other user. */
     const int32_t ranks = last ? 1 : tess_unit_plan_post_forward_ranks(plan),
                   uses = plan->tied ? 2 : 1;
-    const int64_t gather = weights * (plan->shards - 1) * param_bytes;
-    const int64_t regather =
-        ranks > 1 ? plan->weights.whole / ranks * (ranks - 1) * param_bytes : gather;
+    const int64_t gather = weights * (plan->shards - 1);
+    const int64_t regather = ranks > 1 ? plan->wire_bytes / ranks * (ranks - 1) : gather;
     const int32_t backward_uses = uses - plan->policy.sharded_in_backward;
     costs->all_gather_bytes += ranks == 1 ? gather : uses * gather + backward_uses * regather;
     costs->reduce_scatter_bytes += grads * (plan->shards - 1) * reduce_bytes;

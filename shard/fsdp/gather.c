@@ -13,6 +13,7 @@ static tess_status return_slot(tess_unit *unit) {
     weights->slot = NULL;
     if (!slot) return TESS_OK;
     slot->holder = NULL;
+    if (slot == &weights->own && unit->plan.converts) return TESS_OK; /* see `placed` */
     return tess_stream_poison(tess_unit_compute(unit), slot->data, (size_t)slot->bytes);
 }
 
@@ -70,66 +71,6 @@ static tess_status borrow_slot(tess_unit *unit, bool prefetch) {
     return TESS_OK;
 }
 
-/* Puts this rank's pieces into their places in the slot, in the parameter dtype. */
-static tess_status place_pieces(const tess_unit *unit, tess_stream *stream) {
-    const tess_unit_plan *plan = &unit->plan;
-    const tess_dtype dtype = plan->policy.param_dtype;
-    const float *shard = unit->weights.shard;
-    if (tess_unit_plan_offloaded(plan) && dtype != TESS_F32) {
-        void *upload = unit->root->arena->upload.data;
-        TESS_TRY(tess_op_copy(stream, upload, shard, (size_t)plan->weights.shard * sizeof *shard));
-        shard = upload;
-    }
-    /* With one rank the shard has the layout of the whole buffer. */
-    const tess_segment everything = {.length = plan->weights.shard};
-    const tess_segment *segments = plan->shards == 1 ? &everything : plan->segments;
-    for (int32_t i = 0; i < (plan->shards == 1 ? 1 : plan->segment_count); i++) {
-        const int64_t length = segments[i].length;
-        const void *piece = tess_element(shard, TESS_F32, segments[i].shard_offset);
-        void *place = tess_element(unit->weights.slot->data, dtype,
-                                   tess_segment_wire(&segments[i], &plan->weights) +
-                                       length * tess_rank_in(unit->shard_group));
-        TESS_TRY(dtype == TESS_F32
-                     ? tess_op_copy(stream, place, piece, (size_t)length * sizeof *shard)
-                     : tess_op_cast(stream, place, dtype, piece, TESS_F32, length, 1.0));
-    }
-    return TESS_OK;
-}
-
-static tess_status gather_from_shards(tess_unit *unit, tess_stream *stream) {
-    const tess_unit_plan *plan = &unit->plan;
-    const tess_dtype dtype = plan->policy.param_dtype;
-    void *whole = unit->weights.slot->data;
-    /* With nothing to convert or upload, the collective reads the master shard itself. */
-    const bool in_place = dtype != TESS_F32 || tess_unit_plan_offloaded(plan);
-    if (in_place) TESS_TRY(place_pieces(unit, stream));
-    if (plan->shards == 1) return TESS_OK;
-
-    tess_collective *batch = unit->root->arena->batch;
-    for (int32_t i = 0; i < plan->segment_count; i++) {
-        const tess_segment *segment = &plan->segments[i];
-        void *wire = tess_element(whole, dtype, tess_segment_wire(segment, &plan->weights));
-        const void *piece =
-            in_place ? tess_element(wire, dtype, segment->length * tess_rank_in(unit->shard_group))
-                     : tess_element(unit->weights.shard, dtype, segment->shard_offset);
-        batch[i] =
-            (tess_collective){TESS_ALL_GATHER, dtype, TESS_SUM, 0, piece, wire, segment->length};
-    }
-    TESS_TRY(tess_unit_communicate(unit, unit->shard_group, stream, batch, plan->segment_count));
-    return tess_unit_pack(unit, stream, whole, false);
-}
-
-static tess_status gather_from_neighbours(tess_unit *unit, tess_stream *stream) {
-    const tess_weights *weights = &unit->weights;
-    const tess_collective gather = {.kind = TESS_ALL_GATHER,
-                                    .dtype = unit->plan.policy.param_dtype,
-                                    .send = weights->post_forward.data,
-                                    .recv = weights->slot->data,
-                                    .numel = unit->plan.weights.whole /
-                                             tess_group_size(weights->post_forward_group)};
-    return tess_unit_communicate(unit, weights->post_forward_group, stream, &gather, 1);
-}
-
 tess_status tess_weights_gather(tess_unit *unit, bool prefetch) {
     tess_weights *weights = &unit->weights;
     const tess_unit_plan *plan = &unit->plan;
@@ -139,6 +80,7 @@ tess_status tess_weights_gather(tess_unit *unit, bool prefetch) {
         weights->residence = TESS_GATHERED;
         return TESS_OK;
     }
+    TESS_TRY(tess_statistics_refresh(unit));
     TESS_TRY(borrow_slot(unit, prefetch));
     if (!weights->slot) return TESS_OK;
 
@@ -150,9 +92,8 @@ tess_status tess_weights_gather(tess_unit *unit, bool prefetch) {
     if (!local) TESS_TRY(tess_arena_switch(unit->root->arena, &stream, TESS_QUEUE_GATHER));
     tess_stream_range_begin(stream, prefetch ? "prefetch" : "unshard", unit->name);
     tess_failure first = {0};
-    tess_failure_keep_first(&first, weights->post_forward_valid
-                                        ? gather_from_neighbours(unit, stream)
-                                        : gather_from_shards(unit, stream));
+    tess_failure_keep_first(&first, weights->post_forward_valid ? tess_wires_regather(unit, stream)
+                                                                : tess_wires_gather(unit, stream));
     tess_stream_range_end(stream);
     weights->residence = local ? TESS_GATHERED : TESS_GATHERING;
     if (!local) tess_failure_keep_first(&first, tess_event_record(weights->gathered, stream));
@@ -181,11 +122,8 @@ tess_status tess_param_value(tess_param *param, tess_view *out) {
             tess_unit_refuse(unit, __func__, "begin a phase that gathers it, or unshard it"),
             "parameter '%s'", info->name);
     TESS_TRY(tess_weights_await(unit));
-    const tess_dtype dtype = unit->plan.policy.param_dtype;
-    void *whole = unit->weights.slot ? unit->weights.slot->data : unit->weights.shard;
-    return tess_param_present(param, TESS_VIEW_PARAM,
-                              tess_element(whole, dtype, param->cut->whole_offset), dtype,
-                              TESS_MEMORY_DEVICE, out);
+    return tess_param_present(param, TESS_VIEW_PARAM, tess_param_whole(param),
+                              param->cut->form.compute_dtype, TESS_MEMORY_DEVICE, out);
 }
 
 static tess_status cast_tensor(const tess_unit *unit, tess_dtype dtype, const tess_tensor *tensor,

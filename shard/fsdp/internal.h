@@ -28,6 +28,7 @@ struct tess_param {
     tess_piece *grad_pieces;
     tess_runs partial; /* of the local tensor: gradients to sum over the binding's replica group */
     bool used;         /* on this rank, since its gradient was last reduced */
+    bool lent;         /* the program has had its shard, and may write it at any time */
 };
 
 /* What one spec of a unit declared. */
@@ -70,7 +71,10 @@ typedef enum tess_residence {
 
 /* A unit's whole parameters. */
 typedef struct tess_weights {
-    float *shard;
+    void *shard;
+    bool *placed; /* for each segment: `own` has this rank's wire pieces of the present shard */
+    float *statistics;
+    bool measured; /* those are of the present shard */
     tess_residence residence;
     tess_slot *slot; /* NULL if sharded or aliased */
     tess_slot own;
@@ -169,6 +173,7 @@ struct tess_fsdp {
     int32_t param_count;
     void *names; /* a tsearch tree of tess_name */
     tess_unit *first_hybrid;
+    tess_slot statistics; /* those of units on one mesh lie together */
 
     bool prepared, summoned, in_backward, defer_join;
     const struct tess_optim *stepped_by; /* it has used up the latest gradients */
@@ -250,9 +255,40 @@ tess_status tess_param_take(const tess_param *param, const tess_tensor *whole, v
                             tess_dtype dtype);
 /* Appends the contiguous stretches of a box's buffer. */
 tess_status tess_runs_add_box(tess_runs *runs, const tess_box *box);
-/* In a whole buffer, packs gradients for their reduction, or else unpacks gathered weights. */
-tess_status tess_unit_pack(const tess_unit *unit, tess_stream *stream, void *buffer,
-                           bool gradients);
+/* Copies a packed parameter between its whole form and its ranks' pieces side by side. `copy` has
+ * the two buffers and their types. */
+tess_status tess_cut_pack(tess_stream *stream, const tess_unit_plan *plan, const tess_cut *cut,
+                          tess_copy_args copy, bool unpack);
+/* Packs the whole gradients in `buffer` for their reduction. */
+tess_status tess_unit_pack(const tess_unit *unit, tess_stream *stream, void *buffer);
+
+/* wire.c */
+/* Fill the unit's slot, from all ranks' shards or from the copy kept after forward. */
+tess_status tess_wires_gather(tess_unit *unit, tess_stream *stream);
+tess_status tess_wires_regather(tess_unit *unit, tess_stream *stream);
+/* The gathered parameter. */
+void *tess_param_whole(const tess_param *param);
+/* Forgets what was worked out from the unit's shard, which all ranks are about to change. */
+void tess_weights_changed(tess_unit *unit);
+/* Where a kernel that changes the master shard must write the same elements in *dtype, or NULL. */
+void *tess_param_wire_piece(const tess_param *param, tess_dtype *dtype);
+
+/* statistics.c */
+tess_status tess_statistics_reserve(tess_fsdp *fsdp);
+/* Brings those of all units on this one's mesh up to date, if its own are not. */
+tess_status tess_statistics_refresh(tess_unit *unit);
+
+/* stored.c */
+/* Works out the views of a stored parameter's wire tensors. */
+tess_status tess_stored_place(tess_param *param);
+/* Sets it from the values that it was declared with, if any. Collective over the unit's mesh. */
+tess_status tess_stored_initialise(tess_param *param);
+/* tess_param_take and tess_param_gather for it. */
+tess_status tess_stored_take(const tess_param *param, const tess_tensor *whole);
+tess_status tess_stored_gather(const tess_param *param, tess_dtype dtype, void *whole);
+/* Copies the local tensor out of the values of all its blocks, which are not in place. */
+tess_status tess_stored_extract(const tess_param *param, tess_stream *stream, tess_dtype dtype,
+                                void *whole, const void *values);
 
 /* gather.c */
 /* Starts gathering a sharded unit. A prefetch does so only if it disturbs nothing. */

@@ -96,9 +96,12 @@ static tess_status find_storage(tess_param *param, const tess_share *share) {
         return TESS_OK;
     }
     if (info->kind != TESS_PARAM_BUFFER) {
-        info->shard.dtype = TESS_F32;
+        const tess_segment *segment = &unit->plan.segments[param->cut->segment];
+        info->shard.dtype = param->cut->storage;
         info->shard.memory = unit->plan.policy.memory;
-        info->shard_data = tess_element(unit->weights.shard, TESS_F32, share->shard_offset);
+        info->shard_data = tess_element(unit->weights.shard, TESS_U8, segment->shard_at);
+        info->shard_data = tess_element(info->shard_data, info->shard.dtype,
+                                        share->shard_offset - segment->shard_offset);
         return TESS_OK;
     }
     if (unit->plan.policy.buffer_dtype && tess_dtype_is_float(local->dtype))
@@ -121,6 +124,7 @@ tess_status tess_param_place(tess_param *param) {
                                         .part_count = binding->layout.part_count,
                                         .part_dim = binding->layout.part_dim};
     TESS_TRY(find_storage(param, &share));
+    if (tess_cut_is_stored(param->cut)) return tess_stored_place(param);
     TESS_TRY(find_pieces(param, &share));
     if (info->kind == TESS_PARAM_TRAINABLE) TESS_TRY(place_gradient(param, &share));
     if (info->kind == TESS_PARAM_IGNORED || !binding->local.data) return TESS_OK;
@@ -131,6 +135,9 @@ void tess_param_clear(tess_param *param) {
     if (param->info.unit) tess_slot_clear(param->info.unit->root->context, &param->copy);
     tess_ext_unbind(&param->info.binding);
     free((void *)param->info.aliases);
+    for (int32_t i = 0; i < param->info.wire_count; i++)
+        free((void *)param->info.wires[i].tensor.pieces);
+    free(param->info.wires);
     free(param->pieces);
     free(param->grad_pieces);
     free(param->partial.items);
@@ -138,6 +145,8 @@ void tess_param_clear(tess_param *param) {
 
 tess_status tess_param_take(const tess_param *param, const tess_tensor *whole, void *shard,
                             tess_dtype dtype) {
+    if (shard == param->info.shard_data) tess_weights_changed(param->info.unit);
+    if (tess_cut_is_stored(param->cut)) return tess_stored_take(param, whole);
     if (param->info.shard_numel == 0) return TESS_OK;
     const tess_unit *unit = param->info.unit;
     tess_stream *stream = tess_unit_compute(unit);
@@ -165,9 +174,8 @@ tess_status tess_param_scatter(const tess_param *param, const void *whole, tess_
     return tess_param_take(param, &tensor, shard, dtype);
 }
 
-/* Copies a packed parameter between its whole form and its ranks' pieces side by side. */
-static tess_status pack_cut(tess_stream *stream, const tess_unit_plan *plan, const tess_cut *cut,
-                            tess_dtype dtype, void *whole, void *pieces, bool unpack) {
+tess_status tess_cut_pack(tess_stream *stream, const tess_unit_plan *plan, const tess_cut *cut,
+                          tess_copy_args copy, bool unpack) {
     const int64_t length = plan->segments[cut->segment].length;
     const int64_t chunk = tess_ceil_div(cut->rows, plan->shards), full = cut->rows / chunk;
     const int64_t run = chunk * cut->after;
@@ -182,26 +190,22 @@ static tess_status pack_cut(tess_stream *stream, const tess_unit_plan *plan, con
         walks[count++].dst_offset = full * length;
     }
     for (int i = 0; i < count; i++) {
-        const tess_copy_args copy = {unpack ? whole : pieces, unpack ? pieces : whole, dtype, dtype,
-                                     unpack ? tess_walk_reversed(&walks[i]) : walks[i]};
+        copy.walk = unpack ? tess_walk_reversed(&walks[i]) : walks[i];
         TESS_TRY(tess_kernels(stream, TESS_MEMORY_DEVICE)->copy(stream, &copy));
     }
     return TESS_OK;
 }
 
-tess_status tess_unit_pack(const tess_unit *unit, tess_stream *stream, void *buffer,
-                           bool gradients) {
+tess_status tess_unit_pack(const tess_unit *unit, tess_stream *stream, void *buffer) {
     const tess_unit_plan *plan = &unit->plan;
-    const tess_extent *extent = gradients ? &plan->grads : &plan->weights;
-    const tess_dtype dtype = gradients ? plan->policy.reduce_dtype : plan->policy.param_dtype;
-    for (int32_t i = 0; i < plan->cut_count && extent->scratch > 0; i++) {
-        const tess_cut *cut = &plan->cuts[i];
-        if (!tess_cut_is_packed(plan, cut) ||
-            (gradients && cut->outline.kind != TESS_PARAM_TRAINABLE))
-            continue;
-        const int64_t wire = tess_segment_wire(&plan->segments[cut->segment], extent);
-        TESS_TRY(pack_cut(stream, plan, cut, dtype, tess_element(buffer, dtype, cut->whole_offset),
-                          tess_element(buffer, dtype, wire), !gradients));
+    const tess_dtype dtype = plan->policy.reduce_dtype;
+    for (int32_t i = 0; i < plan->trainable_segments; i++) {
+        const tess_segment *segment = &plan->segments[i];
+        if (!segment->packed) continue;
+        const tess_copy_args copy = {
+            tess_element(buffer, dtype, tess_segment_wire(segment, &plan->grads)),
+            tess_element(buffer, dtype, segment->whole_offset), dtype, dtype};
+        TESS_TRY(tess_cut_pack(stream, plan, segment->cut, copy, false));
     }
     return TESS_OK;
 }
@@ -223,7 +227,8 @@ static tess_status gather_packed(const tess_param *param, const void *shard, tes
     TESS_TRY_GOTO(
         tess_op_copy(stream, mine, shard, (size_t)param->info.shard_numel * element_bytes));
     TESS_TRY_GOTO(tess_group_all_gather(unit->shard_group, stream, mine, pieces, length, dtype));
-    status = pack_cut(stream, &unit->plan, param->cut, dtype, whole, pieces, true);
+    status = tess_cut_pack(stream, &unit->plan, param->cut,
+                           (tess_copy_args){whole, pieces, dtype, dtype}, true);
 cleanup:
     tess_memory_free(unit->root->context, pieces);
     return status;
@@ -258,9 +263,10 @@ tess_status tess_param_gather(const tess_param *param, const void *shard, tess_d
                               void *whole) {
     const tess_unit *unit = param->info.unit;
     tess_stream_range_begin(tess_unit_compute(unit), "gather", param->info.name);
-    const tess_status status = tess_cut_is_packed(&unit->plan, param->cut)
-                                   ? gather_packed(param, shard, dtype, whole)
-                                   : gather_spans(param, shard, dtype, whole);
+    const tess_status status =
+        tess_cut_is_stored(param->cut)                ? tess_stored_gather(param, dtype, whole)
+        : tess_cut_is_packed(&unit->plan, param->cut) ? gather_packed(param, shard, dtype, whole)
+                                                      : gather_spans(param, shard, dtype, whole);
     tess_stream_range_end(tess_unit_compute(unit));
     return status;
 }
@@ -280,5 +286,18 @@ const char *tess_param_name(const tess_param *param) {
 }
 
 const tess_sharded_tensor *tess_param_shard(const tess_param *param) {
-    return param ? &param->info.shard : NULL;
+    if (!param || tess_cut_is_stored(param->cut)) return NULL;
+    ((tess_param *)param)->lent = true;
+    tess_param_written(param);
+    return &param->info.shard;
+}
+
+tess_status tess_param_fill(tess_param *param, tess_param_writer write, void *user) {
+    TESS_REQUIRE(param);
+    TESS_REQUIRE(write);
+    tess_param_written(param);
+    const tess_status status = tess_cut_is_stored(param->cut)
+                                   ? tess_stored_fill(param, TESS_ALL_PARTS, write, user)
+                                   : write(user, &param->info.shard);
+    return tess_error_wrap(status, "filling '%s'", param->info.name);
 }

@@ -6,6 +6,15 @@
 
 #include <tessera/fsdp.h>
 
+/* One wire tensor of one named part of a stored parameter, or of all of it. */
+typedef struct tess_wire_view {
+    const char *name;
+    int32_t part;
+    bool first;                 /* of its part */
+    tess_sharded_tensor tensor; /* live */
+    int64_t borrowed;           /* this many last pieces are copies of what other pieces hold */
+} tess_wire_view;
+
 typedef struct tess_param_info {
     const char *name;
     char **aliases; /* the names that are tied to it */
@@ -19,6 +28,9 @@ typedef struct tess_param_info {
     tess_sharded_tensor shard;
     void *shard_data;
     int64_t shard_numel;
+    /* If it is stored in its wire form, `shard` is f32 without pieces, and these hold it. */
+    tess_wire_view *wires;
+    int32_t wire_count;
 } tess_param_info;
 
 tess_mesh *tess_fsdp_mesh(const tess_fsdp *fsdp);
@@ -38,5 +50,28 @@ tess_status tess_param_gather(const tess_param *param, const void *shard, tess_d
  * shard; nothing is needed afterwards. */
 tess_status tess_param_scatter(const tess_param *param, const void *whole, tess_dtype dtype,
                                void *shard);
+
+/* Tells that this rank has written the shard. Statistics wait for tess_fsdp_reshard. */
+void tess_param_written(const tess_param *param);
+
+/* Room in device memory for the f32 values of some of this rank's blocks of a stored parameter. */
+typedef struct tess_staging {
+    const tess_param *param;
+    int64_t begin, end; /* among the blocks of the local tensor */
+    void *data;
+    tess_sharded_tensor values;
+} tess_staging;
+
+#define TESS_ALL_PARTS (-1)
+
+/* Makes room for all of them. Close it after a failure too. */
+tess_status tess_staging_open(tess_staging *staging, const tess_param *param);
+/* Stores the values of one named part, or of all. */
+tess_status tess_staging_store(const tess_staging *staging, int32_t part);
+void tess_staging_close(tess_staging *staging);
+
+/* tess_param_fill for one named part of a stored parameter, or for all. */
+tess_status tess_stored_fill(const tess_param *param, int32_t part, tess_param_writer write,
+                             void *user);
 
 #endif

@@ -243,8 +243,10 @@ tess_status tess_fsdp_reshard(tess_fsdp *fsdp) {
     TESS_REQUIRE(fsdp);
     if (!fsdp->prepared) return TESS_OK;
     TESS_TRY(tess_fsdp_check_idle(fsdp, __func__));
-    for (int32_t i = 0; i < fsdp->units.count; i++)
+    for (int32_t i = 0; i < fsdp->units.count; i++) {
         TESS_TRY(tess_weights_drop(fsdp->units.items[i]));
+        tess_weights_changed(fsdp->units.items[i]);
+    }
     tess_prefetch_rewind(fsdp);
     return tess_arena_join(fsdp->arena);
 }

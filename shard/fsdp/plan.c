@@ -2,15 +2,14 @@
 
 #include <stdlib.h>
 
-/* In elements. Segments start on cache lines, and flat parameters on the 16 bytes of wide loads. */
-#define SEGMENT_ALIGNMENT 32
+/* In elements. Flat parameters start on the 16 bytes of wide loads. */
 #define FLAT_ALIGNMENT 8
 
 /* One buffer is computed into while the other is reduced. */
 #define DEFAULT_GRADIENT_BUFFERS 2
 
 /* Keeps every sum of a unit's byte sizes far from overflow. */
-#define MAX_UNIT_NUMEL (INT64_C(1) << 56)
+#define MAX_UNIT_NUMEL (INT64_C(1) << 52)
 
 static tess_status check_choice(const char *option, int64_t value, int64_t last) {
     if (value >= 0 && value <= last) return TESS_OK;
@@ -18,7 +17,7 @@ static tess_status check_choice(const char *option, int64_t value, int64_t last)
                      value);
 }
 
-static tess_status check_compute_dtype(const char *option, tess_dtype dtype) {
+tess_status tess_check_compute_dtype(const char *option, tess_dtype dtype) {
     if (dtype == TESS_DTYPE_DEFAULT || dtype == TESS_F32 || dtype == TESS_BF16 || dtype == TESS_F16)
         return TESS_OK;
     return TESS_FAIL(TESS_ERR_ARGUMENT, "%s must be f32, bf16 or f16, not %s", option,
@@ -47,10 +46,10 @@ static tess_status resolve_policy(const tess_fsdp_opts *root, const tess_unit_op
     TESS_TRY(check_choice("strategy", policy->strategy, TESS_HYBRID_ZERO2));
     TESS_TRY(check_choice("storage", policy->storage, TESS_STORAGE_FLAT));
     TESS_TRY(check_choice("offload", offload, TESS_OFFLOAD_PAGEABLE));
-    TESS_TRY(check_compute_dtype("param_dtype", policy->param_dtype));
-    TESS_TRY(check_compute_dtype("reduce_dtype", policy->reduce_dtype));
-    TESS_TRY(check_compute_dtype("buffer_dtype", policy->buffer_dtype));
-    return check_compute_dtype("output_dtype", policy->output_dtype);
+    TESS_TRY(tess_check_compute_dtype("param_dtype", policy->param_dtype));
+    TESS_TRY(tess_check_compute_dtype("reduce_dtype", policy->reduce_dtype));
+    TESS_TRY(tess_check_compute_dtype("buffer_dtype", policy->buffer_dtype));
+    return tess_check_compute_dtype("output_dtype", policy->output_dtype);
 }
 
 tess_status tess_fsdp_opts_import(const tess_fsdp_opts *theirs, tess_fsdp_opts *ours) {
@@ -114,9 +113,8 @@ tess_status tess_unit_plan_add(tess_unit_plan *plan, const tess_param_outline *o
     tess_cut cut = {.outline = *outline, .before = 1, .rows = 1, .after = 1, .segment = -1};
     TESS_TRY(check_choice("kind", outline->kind, TESS_PARAM_IGNORED));
     TESS_TRY(tess_shape_check(shape, "its shape", &cut.numel));
-    /* Until the segments are laid out, this is the running total. */
-    plan->weights.whole += tess_min(cut.numel, MAX_UNIT_NUMEL);
-    if (plan->weights.whole >= MAX_UNIT_NUMEL)
+    plan->numel += tess_min(cut.numel, MAX_UNIT_NUMEL);
+    if (plan->numel >= MAX_UNIT_NUMEL)
         return TESS_FAIL(TESS_ERR_ARGUMENT, "shape %s makes the unit too large",
                          tess_shape_format(shape).text);
 
@@ -138,51 +136,60 @@ tess_status tess_unit_plan_add(tess_unit_plan *plan, const tess_param_outline *o
 static tess_segment place_segment(tess_extent *extent, int32_t shards, int64_t length,
                                   bool packed) {
     const tess_segment segment = {length, extent->shard, extent->whole, extent->scratch, packed};
-    const int64_t padded = tess_round_up(shards * length, SEGMENT_ALIGNMENT);
-    extent->shard += tess_round_up(length, SEGMENT_ALIGNMENT);
+    const int64_t padded = tess_segment_padded(shards * length);
+    extent->shard += tess_segment_padded(length);
     extent->whole += padded;
     if (packed) extent->scratch += padded;
     return segment;
 }
 
-static void lay_out_flat(tess_unit_plan *plan, tess_param_kind kind) {
-    int64_t numel = 0;
-    bool any = false;
-    for (tess_cut *cut = plan->cuts; cut < plan->cuts + plan->cut_count; cut++) {
-        if (cut->outline.kind != kind) continue;
-        numel = tess_round_up(numel, FLAT_ALIGNMENT);
-        cut->segment = plan->segment_count;
-        cut->whole_offset = plan->weights.whole + numel;
-        numel += cut->numel;
-        any = true;
-    }
-    if (any)
-        plan->segments[plan->segment_count++] =
-            place_segment(&plan->weights, plan->shards, tess_ceil_div(numel, plan->shards), false);
+/* The elements that are cut over the ranks. */
+static int64_t sharded_numel(const tess_cut *cut) {
+    return tess_cut_is_stored(cut) ? cut->covering.blocks * cut->form.block_numel : cut->numel;
 }
 
-static void lay_out_each(tess_unit_plan *plan, tess_param_kind kind) {
-    for (tess_cut *cut = plan->cuts; cut < plan->cuts + plan->cut_count; cut++) {
-        if (cut->outline.kind != kind) continue;
-        const int64_t length = cut->before * tess_ceil_div(cut->rows, plan->shards) * cut->after;
+/* Concatenates `first` and the later parameters that are like it. */
+static tess_segment lay_out_flat(tess_unit_plan *plan, tess_extent *extent, tess_cut *first) {
+    int64_t numel = 0;
+    for (tess_cut *cut = first; cut < plan->cuts + plan->cut_count; cut++) {
+        if (cut->outline.kind != first->outline.kind || cut->storage != first->storage ||
+            cut->form.compute_dtype != first->form.compute_dtype || cut->form.wire_count > 0)
+            continue;
+        numel = tess_round_up(numel, FLAT_ALIGNMENT);
         cut->segment = plan->segment_count;
-        cut->whole_offset = plan->weights.whole;
-        plan->segments[plan->segment_count++] = place_segment(&plan->weights, plan->shards, length,
-                                                              cut->before > 1 && plan->shards > 1);
+        cut->whole_offset = extent->whole + numel;
+        numel += cut->numel;
+    }
+    return place_segment(extent, plan->shards, tess_ceil_div(numel, plan->shards), false);
+}
+
+static tess_segment lay_out_alone(tess_unit_plan *plan, tess_extent *extent, tess_cut *cut) {
+    const bool by_rows = plan->policy.storage != TESS_STORAGE_FLAT && !tess_cut_is_stored(cut);
+    const int64_t length = by_rows
+                               ? cut->before * tess_ceil_div(cut->rows, plan->shards) * cut->after
+                               : tess_ceil_div(sharded_numel(cut), plan->shards);
+    cut->segment = plan->segment_count;
+    cut->whole_offset = extent->whole;
+    return place_segment(extent, plan->shards, tess_round_up(length, cut->form.block_numel),
+                         by_rows && cut->before > 1 && plan->shards > 1);
+}
+
+static void lay_out_kind(tess_unit_plan *plan, tess_extent *extent, tess_param_kind kind) {
+    for (tess_cut *cut = plan->cuts; cut < plan->cuts + plan->cut_count; cut++) {
+        if (cut->outline.kind != kind || cut->segment >= 0) continue;
+        const bool flat = plan->policy.storage == TESS_STORAGE_FLAT && cut->form.wire_count == 0;
+        tess_segment segment = (flat ? lay_out_flat : lay_out_alone)(plan, extent, cut);
+        segment.cut = cut;
+        plan->segments[plan->segment_count++] = segment;
     }
 }
 
 void tess_unit_plan_lay_out(tess_unit_plan *plan) {
-    void (*const lay_out)(tess_unit_plan *, tess_param_kind) =
-        plan->policy.storage == TESS_STORAGE_FLAT ? lay_out_flat : lay_out_each;
-    plan->weights = (tess_extent){0};
-    lay_out(plan, TESS_PARAM_TRAINABLE);
+    lay_out_kind(plan, &plan->grads, TESS_PARAM_TRAINABLE);
     plan->trainable_segments = plan->segment_count;
-    plan->grads = plan->weights;
     plan->flags = place_segment(&plan->grads, plan->shards, plan->trainable_count, false);
-    lay_out(plan, TESS_PARAM_FROZEN);
-    /* So that any smaller group can cut the whole buffer evenly. */
-    plan->weights.whole = tess_round_up(plan->weights.whole, plan->shards);
+    lay_out_kind(plan, &(tess_extent){0}, TESS_PARAM_FROZEN);
+    tess_unit_plan_place_weights(plan);
 }
 
 tess_share tess_unit_plan_share(const tess_unit_plan *plan, const tess_cut *cut, int32_t rank) {
@@ -196,7 +203,8 @@ tess_share tess_unit_plan_share(const tess_unit_plan *plan, const tess_cut *cut,
     }
     /* Where the rank's piece of the segment starts, counted from the parameter's first element. */
     const int64_t start = segment->whole_offset + rank * segment->length - cut->whole_offset;
-    const int64_t begin = tess_max(start, 0), end = tess_min(start + segment->length, cut->numel);
+    const int64_t begin = tess_max(start, 0);
+    const int64_t end = tess_min(start + segment->length, sharded_numel(cut));
     if (begin >= end) return (tess_share){{0, 0}, 0, segment->shard_offset};
     return (tess_share){{begin, end}, end - begin, segment->shard_offset + begin - start};
 }
@@ -238,16 +246,15 @@ int32_t tess_unit_plan_post_forward_ranks(const tess_unit_plan *plan) {
 }
 
 tess_demand tess_unit_plan_demand(const tess_unit_plan *plan) {
-    const int64_t param_bytes = (int64_t)tess_dtype_bytes(plan->policy.param_dtype);
     const int64_t reduce_bytes = (int64_t)tess_dtype_bytes(plan->policy.reduce_dtype);
     const int32_t ranks = tess_unit_plan_post_forward_ranks(plan);
     tess_demand demand = {-1, -1, -1, -1, -1, ranks == 1 || plan->tied, plan->tied};
 
     if (!tess_unit_plan_aliased(plan)) {
-        demand.gather_bytes = (plan->weights.whole + plan->weights.scratch) * param_bytes;
-        if (ranks > 1) demand.post_forward_bytes = plan->weights.whole / ranks * param_bytes;
-        if (tess_unit_plan_offloaded(plan) && plan->policy.param_dtype != TESS_F32)
-            demand.upload_bytes = plan->weights.shard * (int64_t)sizeof(float);
+        demand.gather_bytes = plan->slot_bytes;
+        if (ranks > 1) demand.post_forward_bytes = plan->wire_bytes / ranks;
+        if (tess_unit_plan_offloaded(plan) && plan->converts)
+            demand.upload_bytes = plan->shard_bytes;
     }
     if (plan->trainable_count > 0 && !tess_unit_plan_direct(plan)) {
         const int64_t stage =

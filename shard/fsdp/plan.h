@@ -2,15 +2,19 @@
  * It needs no context, so real roots and tess_fsdp_estimate share it.
  *
  * Both storages are lists of segments. A segment is a run of elements, padded and cut evenly over
- * the shard group: one for each parameter, or in flat storage one for all trainable parameters and
- * one for all frozen ones. Trainable segments come first, so they lie at the same offsets among the
- * weights and among the gradients. There they are followed by one use flag for each trainable
- * parameter, which is reduced like a gradient. */
+ * the shard group: one for each parameter, or in flat storage one for all those of a kind that have
+ * the same types and no wire form. Trainable segments come first, so they lie at the same offsets
+ * among the weights and among the gradients. There they are followed by one use flag for each
+ * trainable parameter, which is reduced like a gradient.
+ *
+ * Gradients have one type, and their `_offset`s count elements. Weights have several, and their
+ * `_at`s count bytes. A gather slot holds all wire tensors, then what is expanded from them. */
 #ifndef TESS_SHARD_FSDP_PLAN_H
 #define TESS_SHARD_FSDP_PLAN_H
 
 #include "dtensor/core/strided.h"
 #include "dtensor/core/util.h"
+#include "ext/form.h"
 
 #include <tessera/fsdp.h>
 
@@ -28,12 +32,29 @@ typedef struct tess_policy {
     int32_t sharded_in_backward;
 } tess_policy;
 
+typedef struct tess_wire {
+    tess_dtype dtype;
+    int64_t length;   /* of each rank's piece */
+    int64_t at;       /* of the ranks' pieces in a slot, unless the segment is `unmoved` */
+    int64_t shard_at; /* of this rank's piece, unless the segment `converts` */
+} tess_wire;
+
 typedef struct tess_segment {
     int64_t length;         /* of each rank's piece */
     int64_t shard_offset;   /* of this rank's piece in the shard */
     int64_t whole_offset;   /* in a whole buffer, as the program sees it */
     int64_t scratch_offset; /* if `packed`: of the ranks' pieces, behind the whole buffer */
     bool packed;            /* the pieces interleave in the parameter, so they travel in a copy */
+
+    const struct tess_cut *cut; /* its first parameter, whose types all have */
+    int64_t shard_at;
+    int64_t view_at;   /* of the compute form in a slot, if it `expands` */
+    int64_t blocks_at; /* of stored blocks' values, which differs unless they are in place */
+    tess_wire wires[TESS_MAX_WIRES];
+    int32_t wire_count;
+    bool converts; /* the wire tensors are worked out from the shard */
+    bool unmoved;  /* they are the shard itself, which is whole and on the device */
+    bool expands;  /* the compute form is worked out from them; else it is the first */
 } tess_segment;
 
 /* How one parameter is cut. As [before, rows, after] its pieces are chunks of the rows. */
@@ -43,9 +64,12 @@ typedef struct tess_cut {
     int64_t whole_offset;
     int32_t segment; /* -1: not sharded */
     int32_t flag;    /* its number among the trainable parameters */
+    tess_dtype storage;
+    tess_ext_form form;
+    tess_covering covering; /* if it is stored in its wire form, which is then what is cut */
 } tess_cut;
 
-/* The lengths of one kind of a unit's buffers: weights or gradients. */
+/* The lengths of a unit's gradient buffers. */
 typedef struct tess_extent {
     int64_t shard, whole, scratch;
 } tess_extent;
@@ -63,8 +87,14 @@ typedef struct tess_unit_plan {
     tess_segment *segments;
     int32_t segment_count, trainable_segments;
     tess_segment flags;
-    tess_extent weights, grads;
+    tess_extent grads;
+    int64_t numel, shard_bytes, wire_bytes, slot_bytes;
+    int32_t statistic_count;
+    bool converts, needs_slot; /* some segment does */
 } tess_unit_plan;
+
+/* Accepts f32, bf16, f16 and the default. */
+tess_status tess_check_compute_dtype(const char *option, tess_dtype dtype);
 
 /* Imports and checks a root's options. */
 tess_status tess_fsdp_opts_import(const tess_fsdp_opts *theirs, tess_fsdp_opts *ours);
@@ -81,9 +111,16 @@ tess_status tess_unit_plan_add(tess_unit_plan *plan, const tess_param_outline *o
 void tess_unit_plan_lay_out(tess_unit_plan *plan);
 void tess_unit_plan_clear(tess_unit_plan *plan);
 
+/* wire_plan.c. Chooses the types and the form of the parameter that was added last, whose own type
+ * is `dtype`. Of `spec` it reads the extension and the types. */
+tess_status tess_unit_plan_choose(tess_unit_plan *plan, const tess_param_spec *spec,
+                                  tess_dtype dtype, const tess_ext_layout *layout);
+/* Places the segments' shards, wire tensors and compute forms. */
+void tess_unit_plan_place_weights(tess_unit_plan *plan);
+
 /* One rank's piece of a parameter. */
 typedef struct tess_share {
-    tess_span span; /* rows if the segment is packed, else elements of the parameter */
+    tess_span span; /* rows if the segment is packed, else elements of what is cut */
     int64_t numel;
     int64_t shard_offset;
 } tess_share;
@@ -97,7 +134,20 @@ static inline bool tess_cut_is_packed(const tess_unit_plan *plan, const tess_cut
     return cut->segment >= 0 && plan->segments[cut->segment].packed;
 }
 
-/* Where the ranks' pieces of a segment lie side by side in a whole buffer. */
+static inline bool tess_cut_is_stored(const tess_cut *cut) {
+    return tess_form_is_stored(&cut->form);
+}
+
+static inline int64_t tess_bytes_of(int64_t numel, tess_dtype dtype) {
+    return numel * (int64_t)tess_dtype_bytes(dtype);
+}
+
+/* Segments start on cache lines. */
+static inline int64_t tess_segment_padded(int64_t numel) {
+    return tess_round_up(numel, 32);
+}
+
+/* Where the ranks' pieces of a segment lie side by side in a whole gradient buffer. */
 static inline int64_t tess_segment_wire(const tess_segment *segment, const tess_extent *extent) {
     return segment->packed ? extent->whole + segment->scratch_offset : segment->whole_offset;
 }
@@ -117,8 +167,7 @@ static inline bool tess_unit_plan_local(const tess_unit_plan *plan) {
 
 /* The program computes on the master weights themselves. */
 static inline bool tess_unit_plan_aliased(const tess_unit_plan *plan) {
-    return plan->segment_count == 0 ||
-           (tess_unit_plan_local(plan) && plan->policy.param_dtype == TESS_F32);
+    return !plan->needs_slot;
 }
 
 /* The program writes gradients into the gradient shard itself. */

@@ -67,7 +67,7 @@ static tess_status reduce_scatter(tess_unit *unit, tess_stream *stream, const su
         batch[i] = (tess_collective){TESS_REDUCE_SCATTER, dtype, TESS_SUM, 0, wire, piece,
                                      segment->length};
     }
-    TESS_TRY(tess_unit_pack(unit, stream, whole, true));
+    TESS_TRY(tess_unit_pack(unit, stream, whole));
     TESS_TRY(tess_unit_communicate(unit, unit->shard_group, stream, batch, count));
     for (int32_t i = 0; i < count && in_place; i++)
         TESS_TRY(convert(stream, TESS_MEMORY_DEVICE,

@@ -81,6 +81,7 @@ void tess_fsdp_release(tess_fsdp **handle) {
         tess_stream_range_end(tess_context_stream(fsdp->context));
     for (int32_t i = fsdp->units.count - 1; i >= 0; i--) tess_unit_destroy(fsdp->units.items[i]);
     for (size_t i = 0; i < TESS_COUNT_OF(fsdp->orders); i++) free((void *)fsdp->orders[i].groups);
+    tess_slot_clear(fsdp->context, &fsdp->statistics);
     tess_extension_release(&fsdp->opts.extension);
     tess_arena_release(&fsdp->arena);
     tess_mesh_release(&fsdp->mesh);
@@ -154,6 +155,7 @@ static tess_status plan_root(tess_fsdp *fsdp) {
         TESS_TRY(tess_arena_size_add(&fsdp->arena->size, &unit->plan, &fsdp->opts, &unit->pools));
         TESS_TRY(reserve_own_buffers(unit));
     }
+    TESS_TRY(tess_statistics_reserve(fsdp));
     return tess_arena_allocate(fsdp->arena);
 }
 

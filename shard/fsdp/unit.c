@@ -56,6 +56,8 @@ static tess_status declare_tie(tess_unit *unit, tess_name *name, const tess_para
     if (!param) return TESS_FAIL(TESS_ERR_ARGUMENT, "it is tied to itself");
     if (spec->param || spec->kind || spec->shard_dim)
         return TESS_FAIL(TESS_ERR_ARGUMENT, "a tied name takes no param, kind or shard_dim");
+    if (spec->extension || spec->storage_dtype || spec->param_dtype)
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "a tied name has its owner's extension and types");
     name->param = param;
     name->tied = true;
     return TESS_RESERVE(param->info.aliases, param->alias_capacity,
@@ -72,14 +74,17 @@ static tess_status declare_param(tess_unit *unit, tess_name *name, const tess_pa
     tess_param *param = name->param = &unit->params[unit->plan.cut_count];
     param->info = (tess_param_info){.name = name->text, .kind = spec->kind, .unit = unit};
     param->cut = &unit->plan.cuts[unit->plan.cut_count];
-    TESS_TRY(tess_ext_bind(extension, site, spec->name, spec->param, &param->info.binding));
+    TESS_TRY(tess_ext_bind(spec->extension ? spec->extension : extension, site, spec->name,
+                           spec->param, &param->info.binding));
 
-    const tess_tensor *local = &param->info.binding->local;
+    tess_ext_binding *binding = param->info.binding;
+    const tess_tensor *local = &binding->local;
     const tess_param_outline outline = {local->shape, spec->kind, spec->shard_dim};
+    tess_param_spec resolved = *spec;
+    resolved.extension = binding->extension;
     TESS_TRY(tess_unit_plan_add(&unit->plan, &outline));
-    if (spec->kind <= TESS_PARAM_FROZEN && !tess_dtype_is_float(local->dtype))
-        return TESS_FAIL(TESS_ERR_ARGUMENT, "it is %s, but only buffers need not be floating-point",
-                         tess_dtype_name(local->dtype));
+    TESS_TRY(tess_unit_plan_choose(&unit->plan, &resolved, local->dtype, &binding->layout));
+    if (spec->kind <= TESS_PARAM_FROZEN) binding->call.form = &param->cut->form;
     if (spec->kind == TESS_PARAM_IGNORED && !local->data && param->cut->numel > 0)
         return TESS_FAIL(TESS_ERR_ARGUMENT, "an ignored parameter needs its own data");
     return TESS_OK;
@@ -96,6 +101,10 @@ static tess_status declare_params(tess_unit *unit, const tess_param_spec *specs,
     for (int32_t i = 0; i < count; i++) {
         tess_param_spec spec;
         TESS_TRY(TESS_IMPORT(tess_param_spec, &spec, TESS_SIZED_ITEM(specs, i)));
+        /* Programs that were built before there was a choice take all shards to be f32. */
+        if (specs->struct_size <= offsetof(tess_param_spec, extension) &&
+            spec.kind == TESS_PARAM_FROZEN)
+            spec.storage_dtype = TESS_F32;
         if (!spec.name || !spec.name[0])
             return TESS_FAIL(TESS_ERR_ARGUMENT, "parameter number %d has no name", i);
         TESS_TRY(tess_error_wrap(declare_param(unit, &unit->names[i], &spec, site, extension),
@@ -150,6 +159,7 @@ static uint64_t digest_unit(const tess_unit *unit, const tess_ext_site *site) {
         digest = tess_digest_string(digest, param->info.name);
         digest = tess_digest_int(digest, param->info.kind);
         digest = tess_digest_int(digest, param->cut->outline.shard_dim);
+        digest = tess_digest_form(tess_digest_int(digest, param->cut->storage), &param->cut->form);
         digest = tess_digest_shape(digest, &param->info.binding->layout.shape);
     }
     return digest;
@@ -205,15 +215,15 @@ static tess_status fill_unit(tess_unit *unit) {
     tess_fsdp *fsdp = unit->root;
     tess_context *context = fsdp->context;
     const tess_unit_plan *plan = &unit->plan;
-    const int64_t numel = plan->weights.shard + plan->grads.shard;
+    const int64_t bytes = plan->shard_bytes + tess_bytes_of(plan->grads.shard, TESS_F32);
+    TESS_TRY(TESS_NEW(unit->weights.placed, plan->segment_count));
     TESS_TRY(tess_event_create(context, &unit->weights.gathered));
     TESS_TRY(tess_event_create(context, &unit->grads.reduced));
-    TESS_TRY(tess_slot_reserve(context, &unit->storage, plan->policy.memory,
-                               numel * (int64_t)sizeof(float)));
+    TESS_TRY(tess_slot_reserve(context, &unit->storage, plan->policy.memory, bytes));
     unit->weights.shard = unit->storage.data;
-    unit->grads.shard = tess_element(unit->storage.data, TESS_F32, plan->weights.shard);
+    unit->grads.shard = tess_element(unit->storage.data, TESS_U8, plan->shard_bytes);
     TESS_TRY(tess_zero_in(tess_context_stream(context), plan->policy.memory, unit->storage.data,
-                          TESS_F32, numel));
+                          TESS_F32, bytes / (int64_t)sizeof(float)));
 
     size_t partial_runs = 0;
     for (int32_t i = 0; i < plan->cut_count; i++) {
@@ -222,10 +232,19 @@ static tess_status fill_unit(tess_unit *unit) {
         partial_runs += param->partial.count;
     }
     const int64_t batch =
-        tess_max((int64_t)partial_runs, tess_max(plan->segment_count, plan->shards));
+        tess_max((int64_t)partial_runs,
+                 tess_max((int64_t)plan->segment_count * TESS_MAX_WIRES, plan->shards));
     TESS_TRY(TESS_RESERVE(fsdp->arena->batch, fsdp->arena->batch_capacity, batch + 1));
     TESS_TRY(TESS_RESERVE(fsdp->params, fsdp->param_capacity, fsdp->param_count + plan->cut_count));
     return TESS_RESERVE(fsdp->units.items, fsdp->units.capacity, fsdp->units.count + 1);
+}
+
+static tess_status initialise_stored(tess_unit *unit) {
+    for (tess_param *param = unit->params; param < unit->params + unit->plan.cut_count; param++)
+        if (tess_cut_is_stored(param->cut))
+            TESS_TRY(
+                tess_error_wrap(tess_stored_initialise(param), "parameter '%s'", param->info.name));
+    return TESS_OK;
 }
 
 static void commit_unit(tess_unit *unit) {
@@ -274,6 +293,7 @@ tess_status tess_fsdp_add_unit(tess_fsdp *fsdp, const char *name, const tess_par
         /* The caller's tensors are free to go once the call returns. */
         const tess_status copied = tess_stream_sync(tess_context_stream(fsdp->context));
         status = tess_mesh_agree(site.mesh, status == TESS_OK ? copied : status, 0, __func__);
+        if (status == TESS_OK) status = initialise_stored(unit);
     } else if (agreed != TESS_OK) {
         status = agreed;
     }
@@ -311,6 +331,7 @@ void tess_unit_destroy(tess_unit *unit) {
     free((void *)unit->own_hook_group.needs.items);
     free((void *)unit->own_hook_group.lists[TESS_PASS_FORWARD].items);
     free((void *)unit->own_hook_group.lists[TESS_PASS_BACKWARD].items);
+    free(unit->weights.placed);
     free(unit->params);
     free(unit->names);
     free(unit->name);

@@ -3,6 +3,8 @@
 #ifndef TESS_SHARD_STATE_DICT_H
 #define TESS_SHARD_STATE_DICT_H
 
+#include "shard/fsdp/params.h"
+
 #include <tessera/state_dict.h>
 #include <tessera/value.h>
 
@@ -17,6 +19,9 @@ typedef struct tess_state_tensor {
     tess_sharded_tensor tensor;
     tess_state_owner *owner; /* NULL for a live view */
     bool assumes_replicas;   /* nobody declared them equal, so a save compares them */
+    /* Of a live view of a model: its parameter, and if that is stored so, which wire tensor. */
+    const tess_param *param;
+    const tess_wire_view *wire;
 } tess_state_tensor;
 
 typedef struct tess_state_alias {
@@ -48,6 +53,14 @@ struct tess_state_dict {
 
 /* The tensor with this name or alias, or NULL. */
 tess_state_tensor *tess_state_find_tensor(const tess_state_dict *dict, const char *name);
+
+/* Gives a stored parameter's values to its part that `entry` is a wire tensor of. `write` sees that
+ * part as a tensor of its own. */
+tess_status tess_state_fill_values(const tess_state_tensor *entry, tess_param_writer write,
+                                   void *user);
+
+/* The shape of that tensor. */
+tess_shape tess_state_values_shape(const tess_state_tensor *entry);
 
 /* The value with this name, or NULL. */
 tess_state_value *tess_state_find_value(const tess_state_dict *dict, const char *name);

@@ -10,8 +10,10 @@ static tess_status add_entries(tess_state_dict *dict, const tess_state_item *ite
                                const tess_sharded_tensor *tensor, tess_state_owner *owner) {
     for (int32_t part = 0; part < item->part_count; part++) {
         TESS_TRY(tess_state_add_part(dict, item->names[part], tensor, part, owner));
-        dict->tensors[dict->tensor_count - 1]->assumes_replicas =
-            item->info->binding->assumes_replicas;
+        tess_state_tensor *entry = dict->tensors[dict->tensor_count - 1];
+        entry->assumes_replicas = item->info->binding->assumes_replicas;
+        entry->wire = item->wire;
+        if (item->wire || tensor == &item->info->shard) entry->param = item->param;
     }
     for (int32_t n = item->part_count; n < item->name_count; n++) {
         TESS_TRY(
@@ -58,7 +60,7 @@ static tess_status copy_whole(const tess_state_dict *dict, const tess_state_item
     const tess_sharded_tensor *source = item->live;
     tess_state_owner chunk = {0};
     tess_status status = TESS_OK;
-    if (tess_state_item_is_opaque(item)) {
+    if (tess_state_item_is_opaque(item) || tess_state_item_is_coded(item)) {
         status = tess_state_chunk(item, TESS_STATE_SHARD_LIST, &chunk);
         source = &chunk.shards.tensor;
     }
@@ -142,7 +144,7 @@ tess_status tess_fsdp_get_state_dict(tess_fsdp *fsdp, tess_state_dict *dict) {
     TESS_REQUIRE(fsdp);
     TESS_REQUIRE(dict);
     tess_state_items list = {0};
-    const tess_status status = tess_state_list_model(fsdp, dict->opts.model_prefix, &list);
+    const tess_status status = tess_state_list_model(fsdp, dict, false, &list);
     return get_state(dict, tess_mesh_group(tess_fsdp_mesh(fsdp)), &list, status);
 }
 

@@ -12,7 +12,7 @@ static int32_t named_parts(const tess_param_info *info) {
 }
 
 static tess_status add_item(tess_state_items *list, const tess_param *param, int32_t aliases,
-                            tess_state_item **out) {
+                            const tess_wire_view *wire, tess_state_item **out) {
     const tess_param_info *info = tess_param_describe(param);
     const tess_ext_call *call = &info->binding->call;
     TESS_TRY(TESS_RESERVE(list->items, list->capacity, list->count + 1));
@@ -20,7 +20,8 @@ static tess_status add_item(tess_state_items *list, const tess_param *param, int
     *item = (tess_state_item){.param = param,
                               .info = info,
                               .group = tess_mesh_group(call->mesh),
-                              .part_count = (int32_t)tess_max(1, named_parts(info))};
+                              .wire = wire,
+                              .part_count = wire ? 1 : (int32_t)tess_max(1, named_parts(info))};
     item->name_count = item->part_count * (1 + aliases);
     TESS_TRY(TESS_NEW(item->names, item->name_count));
     list->count++;
@@ -47,26 +48,64 @@ static tess_status name_tied_part(const char *prefix, const char *owner, const c
     return tess_string_format(out, "%s%.*s%s", prefix, (int)alias_head, alias, part + owner_head);
 }
 
-static tess_status name_model_item(tess_state_item *item, const char *prefix, int32_t n) {
-    const tess_param_info *info = item->info;
-    const char *part = part_name(info, n % item->part_count);
-    char **name = &item->names[n];
-    if (n < item->part_count) return tess_string_format(name, "%s%s", prefix, part);
-    const char *alias = info->aliases[n / item->part_count - 1];
-    if (item->part_count == 1) return tess_string_format(name, "%s%s", prefix, alias);
-    return name_tied_part(prefix, info->name, alias, part, name);
+/* Alias 0 is the parameter's own name. */
+static tess_status name_part(const tess_param_info *info, const char *prefix, int32_t part,
+                             int32_t alias, char **out) {
+    if (alias == 0) return tess_string_format(out, "%s%s", prefix, part_name(info, part));
+    const char *tied = info->aliases[alias - 1];
+    if (named_parts(info) <= 1) return tess_string_format(out, "%s%s", prefix, tied);
+    return name_tied_part(prefix, info->name, tied, part_name(info, part), out);
 }
 
-tess_status tess_state_list_model(const tess_fsdp *fsdp, const char *prefix,
+static tess_status name_wire(const tess_param_info *info, const char *prefix,
+                             const tess_wire_view *wire, int32_t alias, char **out) {
+    char *part = NULL;
+    TESS_TRY(name_part(info, prefix, wire->part, alias, &part));
+    const tess_status status = tess_string_format(out, "%s.%s", part, wire->name);
+    free(part);
+    return status;
+}
+
+static tess_status add_param(tess_state_items *list, const tess_param *param, const char *prefix,
+                             const tess_wire_view *wire) {
+    const tess_param_info *info = tess_param_describe(param);
+    tess_state_item *item = NULL;
+    TESS_TRY(add_item(list, param, info->alias_count, wire, &item));
+    item->live = wire ? &wire->tensor : &info->shard;
+    item->data = info->shard_data;
+    for (int32_t n = 0; n < item->name_count; n++) {
+        TESS_TRY(wire ? name_wire(info, prefix, wire, n, &item->names[n])
+                      : name_part(info, prefix, n % item->part_count, n / item->part_count,
+                                  &item->names[n]));
+    }
+    return TESS_OK;
+}
+
+static tess_status find_wires(const tess_param_info *info, const tess_state_dict *dict,
+                              bool *found) {
+    *found = false;
+    for (int32_t i = 0; i < info->wire_count * (1 + info->alias_count) && !*found; i++) {
+        char *name = NULL;
+        TESS_TRY(name_wire(info, dict->opts.model_prefix, &info->wires[i % info->wire_count],
+                           i / info->wire_count, &name));
+        *found = tess_state_find_tensor(dict, name) != NULL;
+        free(name);
+    }
+    return TESS_OK;
+}
+
+tess_status tess_state_list_model(const tess_fsdp *fsdp, const tess_state_dict *dict, bool setting,
                                   tess_state_items *list) {
+    const char *prefix = dict->opts.model_prefix;
     for (int32_t i = 0; i < tess_fsdp_param_count(fsdp); i++) {
         const tess_param *param = tess_fsdp_param(fsdp, i);
         const tess_param_info *info = tess_param_describe(param);
-        tess_state_item *item = NULL;
-        TESS_TRY(add_item(list, param, info->alias_count, &item));
-        item->live = &info->shard;
-        item->data = info->shard_data;
-        for (int32_t n = 0; n < item->name_count; n++) TESS_TRY(name_model_item(item, prefix, n));
+        bool wires = info->wire_count > 0 && dict->opts.kind == TESS_STATE_LOCAL;
+        if (setting) TESS_TRY(find_wires(info, dict, &wires));
+        if (!wires) TESS_TRY(add_param(list, param, prefix, NULL));
+        for (int32_t w = 0; wires && w < info->wire_count; w++) {
+            TESS_TRY(add_param(list, param, prefix, &info->wires[w]));
+        }
     }
     return TESS_OK;
 }
@@ -75,7 +114,7 @@ tess_status tess_state_list_model(const tess_fsdp *fsdp, const char *prefix,
 static tess_status add_slot(tess_state_items *list, const tess_param *param,
                             const tess_optim_slot *slot, const char *prefix, int64_t index) {
     tess_state_item *item = NULL;
-    TESS_TRY(add_item(list, param, 0, &item));
+    TESS_TRY(add_item(list, param, 0, NULL, &item));
     item->live = &slot->tensor;
     item->data = slot->data;
     item->scalar = slot->scalar;

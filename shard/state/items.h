@@ -6,7 +6,7 @@
 #include "shard/optim/entries.h"
 #include "shard/state/entries.h"
 
-/* A master shard, a buffer, or one optimizer state of a parameter. */
+/* A master shard, a buffer, a stored wire tensor, or one optimizer state of a parameter. */
 typedef struct tess_state_item {
     const tess_param *param;
     const tess_param_info *info;
@@ -14,6 +14,7 @@ typedef struct tess_state_item {
     const tess_sharded_tensor *live;
     void *data;  /* the contiguous elements behind `live` */
     bool scalar; /* an optimizer's, which no extension sees */
+    const tess_wire_view *wire;
     /* One name for each part, and as many again for each name that is tied to it. */
     char **names;
     int32_t part_count, name_count;
@@ -24,8 +25,9 @@ typedef struct tess_state_items {
     size_t count, capacity;
 } tess_state_items;
 
-/* Both fill a zeroed list, which needs freeing after a failure too. */
-tess_status tess_state_list_model(const tess_fsdp *fsdp, const char *prefix,
+/* Both fill a zeroed list, which needs freeing after a failure too. A stored parameter is its wire
+ * tensors when getting a LOCAL dict and when setting from a dict that has them, else its values. */
+tess_status tess_state_list_model(const tess_fsdp *fsdp, const tess_state_dict *dict, bool setting,
                                   tess_state_items *list);
 tess_status tess_state_list_optim(const tess_optim *optim, const char *prefix, tess_optim_keys keys,
                                   tess_state_items *list);
@@ -37,6 +39,11 @@ tess_group *tess_state_optim_group(const tess_optim *optim);
 /* Whether `live` is in the extension's own storage order instead of the global tensor's. */
 static inline bool tess_state_item_is_opaque(const tess_state_item *item) {
     return !item->scalar && item->info->binding->layout.opaque;
+}
+
+/* Whether it stands for a stored parameter's values, of which `live` has no pieces. */
+static inline bool tess_state_item_is_coded(const tess_state_item *item) {
+    return item->info->wire_count > 0 && !item->wire;
 }
 
 /* The two calls below are collective over item->group, and their failure may reach only some of its

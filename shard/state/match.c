@@ -51,7 +51,7 @@ static void check_fit(matcher *m, const tess_state_item *item, int32_t part,
     const tess_ext_layout *layout = item->info->binding->call.layout;
     const tess_sharded_tensor *found = &entry->tensor;
     const tess_dtype dtype = item->live->dtype;
-    tess_shape shape = item->scalar ? item->live->shape : layout->shape;
+    tess_shape shape = item->scalar || item->wire ? item->live->shape : layout->shape;
     if (!item->scalar && item->part_count > 1) {
         shape.dims[layout->part_dim] = layout->parts[part].size;
     }

@@ -39,6 +39,17 @@ static tess_status set_through_hooks(const tess_state_item *item, const tess_sta
     return status;
 }
 
+static tess_status set_coded(const tess_state_item *item, const tess_state_match *matches) {
+    tess_staging staging;
+    tess_status status = tess_group_agree(item->group, tess_staging_open(&staging, item->param));
+    if (status == TESS_OK) status = copy_parts(item, matches, &staging.values);
+    for (int32_t part = 0; part < item->part_count && status == TESS_OK; part++) {
+        if (matches[part].action == TESS_STATE_COPY) status = tess_staging_store(&staging, part);
+    }
+    tess_staging_close(&staging);
+    return status;
+}
+
 /* `status` is this rank's so far; after a failure it still tells the ranks of every later item. */
 static tess_status set_item(const tess_state_item *item, const tess_state_match *matches,
                             tess_state_kind kind, tess_status status) {
@@ -48,6 +59,10 @@ static tess_status set_item(const tess_state_item *item, const tess_state_match 
     }
     if (!copies) return status;
     TESS_TRY(tess_group_agree(item->group, status));
+    if (tess_state_item_is_coded(item) && !tess_state_item_is_opaque(item)) {
+        return set_coded(item, matches);
+    }
+    if (item->wire) return copy_parts(item, matches, item->live);
     if (!item->scalar && (kind == TESS_STATE_SHARD_LIST || kind == TESS_STATE_DTENSOR)) {
         return set_through_hooks(item, matches, kind);
     }
@@ -88,7 +103,7 @@ tess_status tess_fsdp_set_state_dict(tess_fsdp *fsdp, const tess_state_dict *dic
     const char *prefix = dict->opts.model_prefix;
     tess_state_items list = {0};
     tess_status status = tess_fsdp_reshard(fsdp);
-    if (status == TESS_OK) status = tess_state_list_model(fsdp, prefix, &list);
+    if (status == TESS_OK) status = tess_state_list_model(fsdp, dict, true, &list);
     return set_state(tess_mesh_group(tess_fsdp_mesh(fsdp)), dict, prefix, &list, opts, status);
 }
 

@@ -90,6 +90,35 @@ tess_status tess_state_add_part(tess_state_dict *dict, const char *name,
     return TESS_OK;
 }
 
+typedef struct part_writer {
+    int32_t part;
+    tess_param_writer write;
+    void *user;
+} part_writer;
+
+static tess_status write_part(void *user, const tess_sharded_tensor *values) {
+    const part_writer *writer = user;
+    tess_sharded_tensor part;
+    tess_status status = tess_state_cut_part(values, writer->part, &part);
+    if (status == TESS_OK) status = writer->write(writer->user, &part);
+    free((void *)part.pieces);
+    return status;
+}
+
+tess_status tess_state_fill_values(const tess_state_tensor *entry, tess_param_writer write,
+                                   void *user) {
+    part_writer writer = {entry->wire->part, write, user};
+    return tess_stored_fill(entry->param, writer.part, write_part, &writer);
+}
+
+tess_shape tess_state_values_shape(const tess_state_tensor *entry) {
+    const tess_sharded_tensor *values = &tess_param_describe(entry->param)->shard;
+    tess_shape shape = values->shape;
+    if (has_named_parts(values))
+        shape.dims[values->part_dim] = values->parts[entry->wire->part].size;
+    return shape;
+}
+
 static tess_status check_sharded(const tess_sharded_tensor *tensor) {
     tess_ext_layout layout = {.shape = tensor->shape,
                               .parts = tensor->parts,

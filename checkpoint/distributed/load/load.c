@@ -69,8 +69,37 @@ static tess_status read_tensor(tess_load *load, const char *name, const tess_sha
 
 typedef struct ordered_read {
     const char *name;
-    const tess_sharded_tensor *tensor;
+    tess_load *load;
+    size_t tensor;
 } ordered_read;
+
+static tess_status read_values(void *user, const tess_sharded_tensor *values) {
+    const ordered_read *read = user;
+    TESS_TRY(tess_stream_sync(tess_context_stream(read->load->state->context)));
+    TESS_TRY(read_tensor(read->load, read->name, values, true));
+    return tess_transfer_wait(&read->load->transfer);
+}
+
+static tess_status read_entry(ordered_read *read, bool keep) {
+    tess_load *load = read->load;
+    const tess_state_tensor *entry = load->state->tensors[read->tensor];
+    if (keep && entry->param) tess_param_written(entry->param);
+    if (!load->from_values[read->tensor])
+        return read_tensor(load, read->name, &entry->tensor, keep);
+    if (!entry->wire->first) return TESS_OK;
+    if (keep) return tess_state_fill_values(entry, read_values, read);
+    /* Between them the ranks verify all of it. */
+    const tess_shape *shape = &load->sources[read->tensor]->shape;
+    const tess_box whole = tess_box_whole(shape);
+    const tess_span mine = tess_chunk(tess_shape_numel(shape), load->rank_count, load->rank);
+    const int64_t step = TESS_SLAB_BYTES / (int64_t)sizeof(float);
+    for (int64_t begin = mine.begin; begin < mine.end; begin += step) {
+        char *slab;
+        TESS_TRY(tess_load_slab(load, read->name, TESS_F32, &whole, begin,
+                                tess_min(mine.end, begin + step), &slab));
+    }
+    return TESS_OK;
+}
 
 static int compare_reads(const void *a, const void *b) {
     return strcmp(((const ordered_read *)a)->name, ((const ordered_read *)b)->name);
@@ -83,12 +112,12 @@ static tess_status read_tensors(tess_load *load, bool keep) {
     TESS_TRY(TESS_NEW(reads, load->state->tensor_count));
     for (size_t t = 0; t < load->state->tensor_count; t++) {
         if (!load->sources[t]) continue;
-        reads[count++] = (ordered_read){load->sources[t]->name, &load->state->tensors[t]->tensor};
+        reads[count++] = (ordered_read){load->sources[t]->name, load, t};
     }
     qsort(reads, count, sizeof *reads, compare_reads);
     tess_status status = TESS_OK;
     for (size_t i = 0; i < count && status == TESS_OK; i++) {
-        status = read_tensor(load, reads[i].name, reads[i].tensor, keep);
+        status = read_entry(&reads[i], keep);
     }
     free(reads);
     return status == TESS_OK ? tess_transfer_wait(&load->transfer) : status;

@@ -34,6 +34,7 @@ typedef struct tess_load {
     tess_reader *reader;
     tess_stored_names tensors, values;
     const tess_stored_tensor **sources; /* for each of the dict's tensors; NULL: it is not loaded */
+    bool *from_values; /* for each: it is a wire tensor, and its source the values to store */
     /* What this rank has used: the reader's tensors, then the patterns, then the list of problems.
      */
     uint8_t *used;

@@ -117,7 +117,9 @@ static tess_status compare_stored(tess_load *load, const tess_sharded_tensor *he
 static tess_status match_name(tess_load *load, size_t t, const char *name, bool *wanted,
                               bool *found) {
     const tess_state_tensor *entry = load->state->tensors[t];
-    const tess_sharded_tensor *held = &entry->tensor;
+    tess_sharded_tensor values = {.dtype = TESS_F32};
+    if (load->from_values[t]) values.shape = tess_state_values_shape(entry);
+    const tess_sharded_tensor *held = load->from_values[t] ? &values : &entry->tensor;
     *wanted |= selected(load, name);
     const tess_stored_name *match = find_name(&load->tensors, name);
     if (!match) return TESS_OK;
@@ -140,15 +142,37 @@ static tess_status match_name(tess_load *load, size_t t, const char *name, bool 
                           "tied to '%s', which has other values in the checkpoint", name);
 }
 
-static tess_status match_tensor(tess_load *load, size_t t) {
+/* With from_values, tries the name without its ".<wire name>". */
+static tess_status match_stem(tess_load *load, size_t t, const char *name, bool *wanted,
+                              bool *found) {
+    if (!load->from_values[t]) return match_name(load, t, name, wanted, found);
+    const char *suffix = load->state->tensors[t]->wire->name;
+    const int length = (int)strlen(name) - (int)strlen(suffix) - 1;
+    if (length < 1 || name[length] != '.' || strcmp(name + length + 1, suffix) != 0) return TESS_OK;
+    char *stem;
+    TESS_TRY(tess_string_format(&stem, "%.*s", length, name));
+    const tess_status status = match_name(load, t, stem, wanted, found);
+    free(stem);
+    return status;
+}
+
+static tess_status match_names(tess_load *load, size_t t, bool *wanted, bool *found) {
     const tess_state_dict *state = load->state;
-    bool wanted = false, found = false;
-    TESS_TRY(match_name(load, t, state->tensors[t]->name, &wanted, &found));
+    TESS_TRY(match_stem(load, t, state->tensors[t]->name, wanted, found));
     for (size_t i = 0; i < state->alias_count; i++) {
         if (state->aliases[i]->target != state->tensors[t]) continue;
-        TESS_TRY(match_name(load, t, state->aliases[i]->name, &wanted, &found));
+        TESS_TRY(match_stem(load, t, state->aliases[i]->name, wanted, found));
     }
-    return wanted && !found ? note_missing(load, state->tensors[t]->name) : TESS_OK;
+    return TESS_OK;
+}
+
+static tess_status match_tensor(tess_load *load, size_t t) {
+    const tess_state_tensor *entry = load->state->tensors[t];
+    bool wanted = false, found = false;
+    TESS_TRY(match_names(load, t, &wanted, &found));
+    load->from_values[t] = entry->wire && !found;
+    if (load->from_values[t]) TESS_TRY(match_names(load, t, &wanted, &found));
+    return wanted && !found ? note_missing(load, entry->name) : TESS_OK;
 }
 
 static int64_t saving_ranks(const tess_load *load, const tess_stored_name *name) {
@@ -185,6 +209,7 @@ tess_status tess_load_match(tess_load *load) {
     load->used_count = tess_reader_info(load->reader)->tensor_count + load->opts.only_count + 1;
     TESS_TRY(TESS_NEW(load->used, load->used_count));
     TESS_TRY(TESS_NEW(load->sources, state->tensor_count));
+    TESS_TRY(TESS_NEW(load->from_values, state->tensor_count));
     TESS_TRY(list_names(load));
     for (size_t t = 0; t < state->tensor_count; t++) TESS_TRY(match_tensor(load, t));
     for (size_t i = 0; i < state->value_count; i++) TESS_TRY(match_value(load, state->values[i]));
@@ -195,8 +220,10 @@ tess_status tess_load_check_files(tess_load *load) {
     for (size_t t = 0; t < load->state->tensor_count; t++) {
         const tess_sharded_tensor *held = &load->state->tensors[t]->tensor;
         if (!load->sources[t]) continue;
-        TESS_TRY(tess_reader_check(load->reader, load->sources[t]->name, held->pieces,
-                                   held->piece_count));
+        const tess_piece whole = {.box = tess_box_whole(&load->sources[t]->shape)};
+        const bool all = load->from_values[t];
+        TESS_TRY(tess_reader_check(load->reader, load->sources[t]->name,
+                                   all ? &whole : held->pieces, all ? 1 : held->piece_count));
     }
     return TESS_OK;
 }
@@ -212,6 +239,7 @@ void tess_load_close(tess_load *load) {
     free_names(&load->tensors);
     free_names(&load->values);
     free((void *)load->sources);
+    free(load->from_values);
     free(load->used);
     tess_bytes_free(&load->problems);
 }

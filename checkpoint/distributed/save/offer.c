@@ -31,12 +31,17 @@ static tess_status add_value(tess_offer *offer, const tess_state_value *held, in
                      data);
 }
 
+/* Those behind them are copies of blocks that a cut crosses. */
+static int64_t offered_pieces(const tess_state_tensor *entry) {
+    return entry->tensor.piece_count - (entry->wire ? entry->wire->borrowed : 0);
+}
+
 static tess_status append_list(tess_bytes *lists, const tess_state_tensor *entry) {
     const tess_sharded_tensor *tensor = &entry->tensor;
     const int64_t ndim = tensor->shape.ndim;
-    const int64_t head[] = {tensor->piece_count, ndim, entry->assumes_replicas};
+    const int64_t head[] = {offered_pieces(entry), ndim, entry->assumes_replicas};
     TESS_TRY(tess_bytes_append(lists, head, sizeof head));
-    for (int64_t i = 0; i < tensor->piece_count; i++) {
+    for (int64_t i = 0; i < offered_pieces(entry); i++) {
         const tess_box *box = &tensor->pieces[i].box;
         const int64_t copy[] = {box->replica, tess_max(1, box->replicas)};
         TESS_TRY(tess_bytes_append(lists, copy, sizeof copy));
@@ -84,7 +89,7 @@ tess_status tess_offer_make(const tess_state_dict *state, int32_t rank, tess_off
         TESS_TRY(add_entry(common, entry, state->tensors[t]->name, tensor->shape.dims));
         TESS_TRY(add_list(&offer->parts[TESS_OFFER_LISTS], &recent, state->tensors[t], &pick.list));
         TESS_TRY(tess_bytes_append(&offer->parts[TESS_OFFER_PICKS], &pick, sizeof pick));
-        pick.first_piece += (int32_t)tensor->piece_count;
+        pick.first_piece += (int32_t)offered_pieces(state->tensors[t]);
     }
     for (size_t i = 0; i < state->alias_count; i++) {
         const char *target = state->aliases[i]->target->name;
@@ -135,7 +140,7 @@ tess_status tess_offer_add_fingerprints(const tess_state_dict *state, const char
         const bool wanted = !chosen || bsearch(&state->tensors[t]->name, chosen, chosen_count,
                                                sizeof *chosen, tess_order_names);
         const tess_sharded_tensor *tensor = &state->tensors[t]->tensor;
-        for (int64_t i = 0; i < tensor->piece_count; i++) {
+        for (int64_t i = 0; i < offered_pieces(state->tensors[t]); i++) {
             const tess_held_piece held = {tensor->pieces[i], tensor->dtype, tensor->memory};
             fingerprint f = {&held.piece.box, tess_box_whole(&tensor->shape),
                              (int64_t)tess_dtype_bytes(tensor->dtype)};
