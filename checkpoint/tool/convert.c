@@ -218,6 +218,7 @@ static tess_status copy_tensor(conversion *c, const tess_stored_tensor *tensor, 
 static tess_status convert(conversion *c) {
     options *opts = c->opts;
     TRY(open_reader(opts, opts->paths[0], &c->reader));
+    TRY(resolve_source_dtype(opts, c->reader));
     TRY(select_tensors(opts, c->reader, &c->tensors));
     TRY(check_skipped(opts, c->reader, opts->paths[0]));
     TRY(declare(c));

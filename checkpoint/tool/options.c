@@ -45,8 +45,7 @@ static tess_status parse_format(const char *text, void *field) {
     return USAGE("'%s' is not sharded, full or safetensors", text);
 }
 
-static tess_status parse_dtype(const char *text, void *field) {
-    tess_dtype *dtype = field;
+tess_status parse_float_dtype(const char *text, tess_dtype *dtype) {
     static const char *const torch_names[][2] = {{"float32", "f32"}, {"bfloat16", "bf16"},
                                                  {"float16", "f16"}, {"float64", "f64"},
                                                  {"fp32", "f32"},    {"fp16", "f16"}};
@@ -55,6 +54,12 @@ static tess_status parse_dtype(const char *text, void *field) {
     }
     if (tess_dtype_parse(text, dtype) == TESS_OK && tess_dtype_is_float(*dtype)) return TESS_OK;
     return USAGE("'%s' is not f32, bf16, f16, f64, f8_e4m3 or f8_e5m2", text);
+}
+
+static tess_status parse_dtype(const char *text, void *all) {
+    options *opts = all;
+    opts->source_dtype = strcmp(text, "source") == 0;
+    return opts->source_dtype ? TESS_OK : parse_float_dtype(text, &opts->dtype);
 }
 
 static tess_status parse_mesh(const char *text, void *all) {
@@ -134,8 +139,9 @@ static const flag flags[] = {
     {"rtol", CUSTOM, AT(rtol), "X", NULL, "the same", FOR(DIFF), parse_tolerance},
     {"ignore-values", SWITCH, AT(ignore_values), "", NULL, "compare tensors only", FOR(DIFF)},
     {.name = "convert"},
-    {"dtype", CUSTOM, AT(dtype), "TYPE", NULL,
-     "cast floating-point tensors: f32, bf16, f16, f64, f8_e4m3, f8_e5m2", FOR(CONVERT), parse_dtype},
+    {"dtype", CUSTOM, ALL, "TYPE|source", NULL,
+     "cast floats: f32, bf16, f16, f64, f8_e4m3, f8_e5m2, or as in --config",
+     FOR(CONVERT), parse_dtype},
     {"rename", CUSTOM, ALL, "OLD=NEW", NULL, "replace a prefix of the names; may be repeated",
      FOR(CONVERT), add_rename},
     {"config", TEXT, AT(config), "DIR", NULL,

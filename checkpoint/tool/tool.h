@@ -56,6 +56,7 @@ typedef struct options {
     tess_writer_opts writer;
     char *axis_names[TESS_MAX_AXES];
     tess_dtype dtype;
+    bool source_dtype;
     const char *config, *plan;
     bool quiet, force, no_sync;
 } options;
@@ -65,6 +66,10 @@ tess_status options_parse(int argc, char **argv, options *opts);
 void options_clear(options *opts);
 void print_help(void);
 bool writes_hugging_face_folder(const options *opts);
+tess_status parse_float_dtype(const char *text, tess_dtype *dtype);
+
+/* source_dtype.c: sets opts->dtype if --dtype is "source". */
+tess_status resolve_source_dtype(options *opts, const tess_reader *reader);
 
 /* selection.c: which names the filters keep, and what they are renamed to. */
 

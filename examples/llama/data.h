@@ -1,10 +1,9 @@
-/* Token files: raw little-endian ids, llm.c's or Megatron's .bin, NumPy's .npy, or text as bytes.
- *
- * Sample i is tokens [i * seq, (i + 1) * seq]: its inputs and, one further on, its targets. Sample
- * numbers wrap around at the last whole sample. */
+/* Token files: an HDF5 dataset, raw little-endian ids, llm.c's or Megatron's .bin, NumPy's .npy, or
+ * text as bytes. */
 #ifndef LLAMA_DATA_H
 #define LLAMA_DATA_H
 
+#include "dataset.h"
 #include "options.h"
 #include "text.h"
 
@@ -17,12 +16,17 @@ typedef struct llama_data {
     const char *path;
     const char *format; /* for people */
     FILE *file;
-    llama_text *text; /* if not NULL, the tokens are these bytes instead of the file's */
+    llama_text *text;  /* if not NULL, the tokens are these bytes instead of the file's */
+    llama_dataset set; /* of an HDF5 file */
     int64_t offset, tokens, seq, vocab;
     int32_t width; /* bytes in a token */
     bool is_signed, big_endian;
     char warning[512]; /* for the user, if not empty */
 } llama_data;
+
+static inline bool llama_data_has(const llama_data *data, llama_array array) {
+    return data->set.readers[array] != NULL;
+}
 
 static inline uint64_t decode(const uint8_t *bytes, int32_t width, bool big_endian) {
     uint64_t value = 0;
@@ -42,9 +46,5 @@ tess_status llama_data_check(const llama_data *data, int64_t share, int64_t shar
 
 /* Reads `count` tokens from number `first` on, checking each. */
 tess_status llama_data_tokens(const llama_data *data, int64_t first, int64_t count, int32_t *out);
-
-/* Fills [count, seq] inputs and targets from sample `first` on, checking each token. */
-tess_status llama_data_read(const llama_data *data, int64_t first, int64_t count, int32_t *inputs,
-                            int32_t *targets);
 
 #endif

@@ -14,7 +14,7 @@ enum {
     LLMC_MAGIC_U32 = 20240801
 };
 
-#define TOKENIZE "write its token ids as .npy, or its text as .txt for tokenize_text.py"
+#define TOKENIZE "tessera-prepare tokenizes text and tables, and token ids can be an .npy"
 #define WARN(data, ...) (snprintf((data)->warning, sizeof(data)->warning, __VA_ARGS__), TESS_OK)
 
 static bool is_named(const char *path, const char *pattern) {
@@ -114,7 +114,6 @@ static tess_status refuse_containers(const char *path, const uint8_t *head) {
                  {0, "PAR1\x15", "a parquet table; " TOKENIZE},
                  {0, "ARROW1", "an Arrow table; " TOKENIZE},
                  {0, "SQLite format 3", "an SQLite database; " TOKENIZE},
-                 {0, "\x89HDF", "an HDF5 file; " TOKENIZE},
                  {0, "%PDF-", "a PDF; " TOKENIZE},
                  {0, "MMIDIDX", "a Megatron index; name its .bin"},
                  {0, "version https://git-lfs", "a Git LFS pointer; run `git lfs pull`"}};
@@ -238,7 +237,7 @@ static tess_status open_raw(llama_data *data, int format, const uint8_t *head, i
     if (format == LLAMA_DATA_AUTO && bytes > 0 && likely < 4 &&
         looks_like_text(data, head, bytes)) {
         return FAIL(TESS_ERR_ARGUMENT, "it looks like text, not raw uint32 ids; if so, pass "
-                                       "--data-format text, or run tokenize_text.py");
+                                       "--data-format text, or run tessera-prepare");
     }
     if (likely && likely != data->width) {
         const tess_status status =
@@ -258,6 +257,13 @@ static tess_status open_by_content(llama_data *data, const char *path, int forma
     TRY(read_exactly(fileno(data->file), 0, head, min64(bytes, HEAD_BYTES)));
     const uint64_t magic = decode(head, 4, false);
     if (memcmp(head, "\x93NUMPY", 6) == 0) return open_npy(data, head);
+    if (memcmp(head, "\x89HDF\r\n\x1A\n", 8) == 0 ||
+        (format == LLAMA_DATA_AUTO && is_named(path, "*.@(h5|hdf5)"))) {
+        data->format = "HDF5";
+        TRY(llama_dataset_open(&data->set, path, data->warning, sizeof data->warning));
+        data->tokens = data->set.numel[LLAMA_TOKENS];
+        return TESS_OK;
+    }
     if (magic == LLMC_MAGIC_U16 || magic == LLMC_MAGIC_U32) {
         data->format = "llm.c";
         data->offset = LLMC_HEADER_BYTES;
@@ -295,14 +301,13 @@ static tess_status open_file(llama_data *data, int format) {
     if (paired && strcmp(data->format, "Megatron") != 0) {
         return FAIL(TESS_ERR_NOT_FOUND, "%s has no Megatron index beside it; name the .bin", pair);
     }
+    if (llama_data_has(data, LLAMA_TOKENS)) return TESS_OK;
     const int64_t stored = max64(0, info.st_size - data->offset) / data->width;
     if (!data->text && data->tokens != stored) {
         return FAIL(TESS_ERR_CORRUPT, "its %s header counts %lld tokens, but it holds %lld",
                     data->format, (long long)data->tokens, (long long)stored);
     }
-    if (data->tokens > data->seq) return TESS_OK;
-    return FAIL(TESS_ERR_ARGUMENT, "it holds %lld tokens, but one sample of --seq %lld needs %lld",
-                (long long)data->tokens, (long long)data->seq, (long long)data->seq + 1);
+    return TESS_OK;
 }
 
 tess_status llama_data_open(llama_data *data, const char *path, const llama_options *options,
@@ -312,6 +317,7 @@ tess_status llama_data_open(llama_data *data, const char *path, const llama_opti
 }
 
 void llama_data_close(llama_data *data) {
+    llama_dataset_close(&data->set);
     llama_text_release(data->text);
     if (data->file) fclose(data->file);
     *data = (llama_data){0};

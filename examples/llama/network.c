@@ -83,7 +83,7 @@ tess_status llama_network_create(llama_network *n, const llama_config *c, const 
                                                .init_deviation = c->init_deviation,
                                                .fsdp = &n->fsdp, .dtype = llama_compute_dtype(o),
                                                .sequence_parallel = o->sequence_parallel,
-                                               .recompute = o->recompute,
+                                               .recompute = o->recompute, .documents = o->pack,
                                                .fast_attention = o->fast_attention);
     n->opts.frozen = o->freeze;
     n->opts.lora_rank = o->lora;

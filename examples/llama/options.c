@@ -12,12 +12,15 @@
 static const flag flags[] = {
     {.name = "Model and data"},
     {"model", TEXT, AT(model), "DIR", NULL, "a Hugging Face folder; without weights, random ones"},
-    {"data", TEXT, AT(data), "FILE", NULL, "raw ids, llm.c or Megatron .bin, .npy, or text"},
+    {"data", TEXT, AT(data), "FILE", NULL, "an HDF5 dataset, .npy, .bin or text"},
     {"data-format", CHOICE, AT(data_format), "auto|text|uint8|uint16|uint32|int64", "auto",
      "of files with no header; auto is text or uint32"},
-    {"seed", LONG_WHOLE, AT(seed), "N", "0", "of random weights and of sampling"},
+    {"seed", LONG_WHOLE, AT(seed), "N", "0", "of random weights, shuffling and sampling"},
+    {"pack", SWITCH, AT(pack), "", NULL, "fill samples with whole documents"},
+    {"shuffle", SWITCH, AT(shuffle), "", NULL, "take the samples in a new order each epoch"},
     {.name = "Training"},
-    {"steps", WHOLE, AT(steps), "N", "20", "the step to stop after, also on resume"},
+    {"steps", WHOLE, AT(steps), "N", NULL, "the step to stop after, also on resume [20]"},
+    {"epochs", POSITIVE, AT(epochs), "N", NULL, "or stop when the data has been seen N times"},
     {"batch", POSITIVE, AT(batch), "N", "4", "samples in a step, over all ranks"},
     {"seq", POSITIVE, AT(seq), "N", "256", "tokens in a sample"},
     {"accumulate", POSITIVE, AT(accumulate), "N", "1", "cut each rank's samples in N micro-batches"},
@@ -26,6 +29,9 @@ static const flag flags[] = {
     {"decay-steps", WHOLE, AT(decay_steps), "N", NULL, "then lower it on a cosine until step N"},
     {"min-lr", REAL, AT(min_lr), "X", "0", "the rate at which the cosine ends"},
     {"weight-decay", REAL, AT(weight_decay), "X", "0.1", "of matrices; norms and biases have none"},
+    {"beta1", REAL, AT(beta1), "X", "0.9", "AdamW's decay of the mean gradient"},
+    {"beta2", REAL, AT(beta2), "X", "0.95", "and of the mean square"},
+    {"eps", REAL, AT(eps), "X", "1e-8", "added to the root of that"},
     {"clip", REAL, AT(clip), "X", "1", "the largest gradient norm; 0 never clips"},
     {"max-skipped", WHOLE, AT(max_skipped), "N", "20",
      "fail if N updates in a row are skipped; 0 never fails"},
@@ -57,6 +63,7 @@ static const flag flags[] = {
     {"val-data", TEXT, AT(val_data), "FILE", NULL, "report the loss on it after the last step"},
     {"val-every", POSITIVE, AT(val_every), "N", NULL, "and after every Nth"},
     {"val-batches", POSITIVE, AT(val_batches), "N", "8", "how many of its batches count"},
+    {"val-all", SWITCH, AT(val_all), "", NULL, "instead, all of it counts once"},
     {.name = "Checkpoints"},
     {"save", TEXT, AT(save), "DIR", NULL, "write DIR/step-N at the end, or on SIGTERM or SIGUSR1"},
     {"save-every", POSITIVE, AT(save_every), "N", NULL, "and in the background every N steps"},
@@ -67,6 +74,7 @@ static const flag flags[] = {
      "resume with the checkpoint's training flags, unless given"},
     {.name = "Output"},
     {"json", SWITCH, AT(json), "", NULL, "print one JSON object a step"},
+    {"log", TEXT, AT(log), "FILE", NULL, "append those objects to FILE, with or without --json"},
     {"log-every", POSITIVE, AT(log_every), "N", "1", "print only the first, last and every Nth step"},
     {"sample", POSITIVE, AT(sample), "N", NULL, "at the end, print N bytes of a byte-level model"},
     {"prompt", TEXT, AT(prompt), "TEXT", NULL, "that continue TEXT"},
@@ -80,7 +88,8 @@ static const flag flags[] = {
 /* The flags that decide what is learned. Checkpoints store them. */
 static const char *const stored_flags[] = {
     "batch", "seq",   "lr",     "warmup", "decay-steps", "min-lr",       "weight-decay",
-    "clip",  "dtype", "freeze", "lora",   "lora-alpha",  "lora-targets", "base-dtype"};
+    "clip",  "dtype", "freeze", "lora",   "lora-alpha",  "lora-targets", "base-dtype",
+    "beta1", "beta2", "eps",    "pack",   "shuffle",     "seed"};
 
 #define USAGE(...) FAIL(TESS_ERR_ARGUMENT, __VA_ARGS__)
 
@@ -90,6 +99,7 @@ static tess_status check_stored_flags(const llama_options *o) {
         return USAGE("--lora-alpha, --lora-targets and --adapter need --lora");
     }
     if (!o->lora && o->base_dtype != LLAMA_BASE_AUTO) return USAGE("--base-dtype needs --lora");
+    if (o->beta1 >= 1 || o->beta2 >= 1) return USAGE("--beta1 and --beta2 must be below 1");
     if (o->min_lr > o->lr) return USAGE("--min-lr is above --lr");
     if (o->decay_steps && o->decay_steps <= o->warmup) {
         return USAGE("--decay-steps counts from the first step, so it must be above --warmup");
@@ -107,6 +117,7 @@ static tess_status check_combination(const llama_options *o) {
     if (!o->save && o->save_every) return USAGE("--save-every needs --save");
     if (!o->save && o->keep) return USAGE("--keep needs --save");
     if (!o->val_data && o->val_every) return USAGE("--val-every needs --val-data");
+    if (!o->val_data && o->val_all) return USAGE("--val-all needs --val-data");
     if (!o->sample && o->prompt) return USAGE("--prompt needs --sample");
     if (!o->resume && o->stored_settings) return USAGE("--stored-settings needs --resume");
     if ((double)o->replicate * (double)o->dp * (double)o->tp > 1 << 24) {
@@ -116,8 +127,9 @@ static tess_status check_combination(const llama_options *o) {
 }
 
 tess_status llama_options_parse(llama_options *options, int argc, char **argv) {
-    *options = (llama_options){.words = argv + (argc > 0)};
+    *options = (llama_options){.steps = -1, .words = argv + (argc > 0)};
     TRY(flags_parse(&(command_line){flags, COUNT(flags)}, options->words, options));
+    if (options->steps < 0) options->steps = options->epochs ? INT32_MAX : 20;
     return options->help || options->version ? TESS_OK : check_combination(options);
 }
 
@@ -180,8 +192,12 @@ tess_status llama_options_restore(llama_options *options, const json_t *stored) 
         snprintf(name, sizeof name, "--%s", flags[i].name);
         const char *text = json_string_value(json_object_get(stored, name));
         changed[i] = flags[i];
-        if (text && is_stored(&flags[i]) && strcmp(text, "not given") != 0)
+        if (!text || !is_stored(&flags[i]) || strcmp(text, "not given") == 0) continue;
+        if (flags[i].kind == SWITCH) {
+            *((bool *)((char *)options + flags[i].offset)) = strcmp(text, "on") == 0;
+        } else {
             changed[i].fallback = text;
+        }
     }
     TRY(flags_parse(&(command_line){changed, COUNT(changed)}, options->words, options));
     return check_stored_flags(options);

@@ -15,14 +15,17 @@ enum { LLAMA_FULL_SHARD, LLAMA_SHARD_GRAD_OP, LLAMA_NO_SHARD };
 
 /* One field for each flag; options.c describes them. Strings point into argv. */
 typedef struct llama_options {
-    const char *model, *data, *val_data, *save, *resume, *prompt;
+    const char *model, *data, *val_data, *save, *resume, *log, *prompt;
     const char *freeze, *lora_targets, *adapter;
     int64_t lora;
     double lora_alpha;
     int base_dtype;
     int64_t replicate, dp, tp, prefetch;
     int64_t steps, batch, seq, accumulate, warmup, decay_steps, seed;
+    int64_t epochs; /* with it, `steps` is only a limit until the data is open */
     int64_t val_every, val_batches, save_every, keep, log_every, sample, max_skipped;
+    double beta1, beta2, eps;
+    bool pack, shuffle, val_all;
     double lr, min_lr, weight_decay, clip, temperature;
     int data_format, dtype, device, storage, strategy; /* of the enums above */
     bool sequence_parallel, fast_attention, recompute, offload, stored_settings, json, plan, help,

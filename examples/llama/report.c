@@ -61,15 +61,40 @@ tess_status llama_meter_end_step(llama_meter *meter, const llama_trainer *t, lla
     return TESS_OK;
 }
 
-tess_status llama_report_flush(void) {
-    static int cause;
-    if ((fflush(stdout) != 0 || ferror(stdout)) && !cause) cause = errno ? errno : EIO;
-    return cause ? FAIL(TESS_ERR_IO, "cannot write to standard output: %s", strerror(cause))
-                 : TESS_OK;
-}
-
 static bool prints(const llama_trainer *t) {
     return tess_context_rank(t->context) == 0;
+}
+
+static FILE *log_file;
+
+tess_status llama_report_open_log(const llama_trainer *t) {
+    const char *path = t->options->log;
+    if (!path || !prints(t)) return TESS_OK;
+    log_file = fopen(path, "a+");
+    if (!log_file) return FAIL(TESS_ERR_IO, "%s: %s", path, strerror(errno));
+    struct stat info;
+    char first = '{', last = '\n';
+    if (fstat(fileno(log_file), &info) == 0 && S_ISREG(info.st_mode) && info.st_size > 0) {
+        TRY(read_exactly(fileno(log_file), 0, &first, 1));
+        TRY(read_exactly(fileno(log_file), info.st_size - 1, &last, 1));
+    }
+    if (first != '{' && last != '\n') {
+        return FAIL(TESS_ERR_EXISTS, "%s is there already, and is not a log", path);
+    }
+    if (last != '\n') fputc('\n', log_file); /* a run was killed in the middle of a line */
+    return TESS_OK;
+}
+
+tess_status llama_report_flush(void) {
+    static int cause;
+    static const char *lost;
+    FILE *const files[] = {stdout, log_file};
+    for (int i = 0; i < COUNT(files); i++) {
+        if (!files[i] || (fflush(files[i]) == 0 && !ferror(files[i])) || cause) continue;
+        cause = errno ? errno : EIO;
+        lost = files[i] == stdout ? "standard output" : "the --log file";
+    }
+    return cause ? FAIL(TESS_ERR_IO, "cannot write to %s: %s", lost, strerror(cause)) : TESS_OK;
 }
 
 __attribute__((format(printf, 3, 0))) static void print_line(FILE *out, const char *prefix,
@@ -120,12 +145,30 @@ static llama_text format_duration(double seconds) {
     return out;
 }
 
+static void report_packing(const llama_trainer *t, const llama_samples *samples) {
+    const llama_packing *p = &samples->packing;
+    if (!p->samples) return;
+    const char *path = samples->data->path;
+    const long long seq = t->options->seq;
+    llama_note(t, "%s: packed %lld documents into %lld samples, with %.2f%% padding", path,
+               (long long)p->ends[p->samples - 1], (long long)p->samples,
+               100 - 100 * (double)p->tokens / (double)(p->samples * seq));
+    if (!p->too_long) return;
+    llama_warn(t,
+               "%s: left out %lld documents (%lld tokens) that are longer than --seq %lld; the "
+               "longest has %lld",
+               path, (long long)p->too_long, (long long)p->too_long_tokens, seq,
+               (long long)p->longest);
+}
+
 void llama_report_start(const llama_trainer *t) {
     const llama_options *o = t->options;
     tess_model_info info = TESS_MODEL_INFO;
     tess_model_describe(t->model, &info);
     if (info.warning) llama_warn(t, "%s", info.warning);
     if (t->config.bidirectional) llama_warn(t, "the config lets each token see its own target");
+    report_packing(t, &t->samples);
+    report_packing(t, &t->val_samples);
     if (o->json) return;
     llama_note(t, "%s in %s on replicate %lld x dp %lld x tp %lld; %s; attention: %s",
                llama_format_params(info.param_numel).text, tess_dtype_name(llama_compute_dtype(o)),
@@ -140,7 +183,8 @@ void llama_report_start(const llama_trainer *t) {
                    (long long)o->seq);
     }
     if (o->steps > 0 && t->step >= o->steps) {
-        llama_note(t, "nothing to train: --steps is %lld", (long long)o->steps);
+        llama_note(t, "nothing to train: %s is %lld", o->epochs ? "the last step" : "--steps",
+                   (long long)o->steps);
     }
 }
 
@@ -149,14 +193,15 @@ static json_t *result(double value) {
     return isfinite(value) ? json_real(value) : json_null();
 }
 
-static void print_object(json_t *object) {
-    if (json_dumpf(object, stdout, 0) == 0) putchar('\n');
+static void print_object(const llama_options *o, json_t *object) {
+    if (o->json && json_dumpf(object, stdout, 0) == 0) putchar('\n');
+    if (log_file && json_dumpf(object, log_file, 0) == 0) fputc('\n', log_file);
     json_decref(object);
 }
 
-static void print_json(const llama_record *r, double tokens_per_second) {
+static void print_json(const llama_options *o, const llama_record *r, double tokens_per_second) {
     // clang-format off
-    print_object(json_pack("{sI so so so sI so* sb so so so sI sI sI sI sI sI}",
+    print_object(o, json_pack("{sI so so so sI so* sb so so so sI sI sI sI sI sI sI so}",
         "step", (json_int_t)r->step,
         "loss", result(r->loss),
         "grad_norm", result(r->grad_norm),
@@ -172,7 +217,9 @@ static void print_json(const llama_record *r, double tokens_per_second) {
         "allocations", (json_int_t)r->allocations,
         "replicate_bytes", (json_int_t)r->traffic.replicate,
         "dp_bytes", (json_int_t)r->traffic.dp,
-        "tp_bytes", (json_int_t)r->traffic.tp));
+        "tp_bytes", (json_int_t)r->traffic.tp,
+        "targets", (json_int_t)r->targets,
+        "epoch", result(r->epoch)));
     // clang-format on
 }
 
@@ -191,24 +238,23 @@ static void print_text(const llama_options *o, const llama_record *r, double tok
 void llama_report_step(const llama_trainer *t, const llama_record *record) {
     if (!prints(t)) return;
     const llama_options *o = t->options;
-    const double tokens_per_second = (double)(o->batch * o->seq) / record->seconds;
+    const double tokens_per_second = (double)record->tokens / record->seconds;
     const bool due = record->step == 1 || record->step % o->log_every == 0 ||
                      record->step == o->steps || record->validated || record->stopping;
-    if (due && o->json) print_json(record, tokens_per_second);
+    if (due) print_json(o, record, tokens_per_second);
     if (due && !o->json) print_text(o, record, tokens_per_second);
     (void)llama_report_flush();
     if (record->skipped) {
-        llama_warn(t, "skipped step %lld: the gradient norm is not finite",
-                   (long long)record->step);
+        llama_warn(t, "skipped step %lld: %s", (long long)record->step,
+                   record->targets ? "the gradient norm is not finite" : "it has no target");
     }
 }
 
 void llama_report_validation(const llama_trainer *t, const llama_record *record) {
     if (!prints(t)) return;
-    if (t->options->json) {
-        print_object(json_pack("{sI so}", "step", (json_int_t)record->step, "val_loss",
-                               result(record->val_loss)));
-    } else {
+    print_object(t->options, json_pack("{sI so}", "step", (json_int_t)record->step, "val_loss",
+                                       result(record->val_loss)));
+    if (!t->options->json) {
         printf("step %lld  validation loss %.4f\n", (long long)record->step, record->val_loss);
     }
     (void)llama_report_flush();

@@ -11,8 +11,8 @@ typedef struct llama_traffic {
 
 /* One step's results. */
 typedef struct llama_record {
-    int64_t step;
-    double loss, grad_norm, lr, val_loss;
+    int64_t step, tokens, targets; /* the last two over all ranks */
+    double epoch, loss, grad_norm, lr, val_loss;
     bool skipped, validated;
     /* llama_meter_end_step fills in the rest, and makes `stopping` true everywhere if it is
      * anywhere. Memory and exposed time are the largest of any rank. */
@@ -44,7 +44,11 @@ void llama_note(const llama_trainer *trainer, const char *format, ...) TESS_PRIN
 /* A line on standard error. */
 void llama_warn(const llama_trainer *trainer, const char *format, ...) TESS_PRINTF(2);
 
-/* Flushes standard output. Fails from the first time that anything could not be written. Local. */
+/* Opens --log, if there is one, until the process ends. Local. */
+tess_status llama_report_open_log(const llama_trainer *trainer);
+
+/* Flushes standard output and the log. Fails from the first time that anything could not be
+ * written. Local. */
 tess_status llama_report_flush(void);
 
 void llama_report_start(const llama_trainer *trainer);

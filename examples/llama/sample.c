@@ -46,12 +46,12 @@ static uint8_t draw(const double *logits, int64_t vocab, double temperature, uns
 static tess_status generate(llama_trainer *t, uint8_t *text, int64_t length, int64_t total) {
     const llama_options *o = t->options;
     const tess_batch batch =
-        TESS_BATCH(.samples = tess_model_share(t->model, 1, NULL), .ids = t->inputs);
+        TESS_BATCH(.samples = tess_model_share(t->model, 1, NULL), .ids = t->batch.inputs);
     unsigned short rng[3] = {0x330E, (unsigned short)o->seed, (unsigned short)(o->seed >> 16)};
     for (; length < total; length++) {
         const int64_t window = min64(length, o->seq);
         for (int64_t i = 0; i < window * batch.samples; i++)
-            t->inputs[i] = text[length - window + i];
+            t->batch.inputs[i] = text[length - window + i];
         double logits[BYTE_VALUES] = {0};
         TRY(tess_model_predict(t->model, &batch, window - 1, logits));
         text[length] = draw(logits, t->config.vocab, o->temperature, rng);

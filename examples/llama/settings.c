@@ -62,25 +62,35 @@ tess_status llama_settings_agree_on_flags(tess_group *everyone, const llama_opti
     return agree_on(everyone, parsed, llama_options_describe(options, false));
 }
 
-/* Counts the tokens and hashes them: all of up to 2^22, and of more that many, evenly spread. So
- * the same tokens have the same fingerprint under any name and in any format. */
-static tess_status add_fingerprint(json_t *settings, const char *name, const llama_data *data) {
+/* Hashes all of up to 2^22 entries, and of more that many, evenly spread. */
+static tess_status hash_array(const llama_data *data, llama_array array, uint64_t *hash) {
     enum { WINDOW = 1 << 14, MAX_WINDOWS = 256 };
-    if (!data->path) return TESS_OK;
+    const int64_t count = array == LLAMA_TOKENS ? data->tokens : data->set.numel[array];
+    const int64_t size = min64(WINDOW, count),
+                  windows = min64(MAX_WINDOWS, ceil_div(count, WINDOW));
     llama_data unchecked = *data;
     unchecked.vocab = INT64_MAX;
-    const int64_t size = min64(WINDOW, data->tokens);
-    const int64_t windows = min64(MAX_WINDOWS, ceil_div(data->tokens, WINDOW));
-    uint64_t hash = 0;
     for (int64_t w = 0; w < windows; w++) {
         int32_t tokens[WINDOW];
-        const int64_t first = w * (data->tokens - size) / max64(1, windows - 1);
-        TRY(llama_data_tokens(&unchecked, first, size, tokens));
+        int64_t others[WINDOW];
+        const int64_t first = w * (count - size) / max64(1, windows - 1);
+        TRY(array == LLAMA_TOKENS ? llama_data_tokens(&unchecked, first, size, tokens)
+                                  : llama_dataset_read(&data->set, array, first, size, others));
         for (int64_t i = 0; i < size; i++) {
-            hash = (hash + (uint32_t)tokens[i] + 1) * 0x9e3779b97f4a7c15;
-            hash ^= hash >> 32;
+            const int64_t entry = array == LLAMA_TOKENS ? tokens[i] : others[i];
+            *hash += (array == LLAMA_MASK ? entry != 0 : (uint64_t)entry) + 1;
+            *hash *= 0x9e3779b97f4a7c15;
+            *hash ^= *hash >> 32;
         }
     }
+    return TESS_OK;
+}
+
+/* The same tokens have the same fingerprint under any name and in any format. */
+static tess_status add_fingerprint(json_t *settings, const char *name, const llama_data *data) {
+    if (!data->path) return TESS_OK;
+    uint64_t hash = 0;
+    for (llama_array array = 0; array < LLAMA_ARRAYS; array++) TRY(hash_array(data, array, &hash));
     json_t *text = json_sprintf("%lld tokens with the hash %016llx", (long long)data->tokens,
                                 (unsigned long long)hash);
     return json_object_set_new(settings, name, text) == 0 ? TESS_OK : NO_MEMORY;
@@ -107,8 +117,8 @@ tess_status llama_settings_agree_on_config(const llama_trainer *t) {
 
 static tess_status describe_training(llama_trainer *t) {
     t->settings = llama_options_describe(t->options, true);
-    json_t *adamw = json_sprintf("betas %g and %g, eps %g", LLAMA_BETA1, LLAMA_BETA2, LLAMA_EPS);
-    if (json_object_set_new(t->settings, "AdamW", adamw) != 0) return NO_MEMORY;
+    if (!t->settings) return NO_MEMORY;
+    if (!t->options->shuffle) json_object_del(t->settings, "--seed"); /* it has done its part */
     return add_fingerprint(t->settings, "--data", &t->data);
 }
 
@@ -142,7 +152,7 @@ tess_status llama_settings_restore(llama_trainer *t, llama_options *options) {
 }
 
 tess_status llama_settings_store(const llama_trainer *t) {
-    if (t->step >= t->options->steps) return TESS_OK;
+    if (t->step >= llama_last_step(t)) return TESS_OK;
     char list[LIST_BYTES] = "";
     if (t->stored_settings) list_differences(list, t->settings, "now", t->stored_settings, "there");
     if (*list) {

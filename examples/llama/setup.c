@@ -33,18 +33,27 @@ static tess_status read_config(llama_trainer *t) {
     return status == TESS_ERR_NOT_FOUND ? tess_error_wrap(status, "--model is required") : status;
 }
 
-static tess_status open_data(const llama_trainer *t, llama_data *data, const char *path) {
+static tess_status open_data(const llama_trainer *t, const char *path, llama_data *data,
+                             llama_samples *samples) {
+    const llama_options *o = t->options;
     if (!path) return TESS_OK;
-    TRY(llama_data_open(data, path, t->options, t->config.vocab));
+    TRY(llama_data_open(data, path, o, t->config.vocab));
     if (*data->warning) llama_warn(t, "%s: %s", path, data->warning);
+    if (o->model && tess_context_rank(t->context) == 0 &&
+        llama_dataset_check_tokenizer(&data->set, o->model) != TESS_OK) {
+        llama_warn(t, "%s: %s", path, tess_error_message());
+    }
+    TRY(tess_error_wrap(llama_samples_create(samples, data, o, data == &t->val_data), "%s", path));
     return llama_data_check(data, tess_context_rank(t->context), tess_context_size(t->context));
 }
 
 static tess_status read_inputs(llama_trainer *t) {
+    const llama_options *o = t->options;
     TRY(compare_configs(t, true));
-    TRY(llama_sample_check(t->options, &t->config));
-    TRY(tess_error_wrap(open_data(t, &t->data, t->options->data), "--data"));
-    return tess_error_wrap(open_data(t, &t->val_data, t->options->val_data), "--val-data");
+    TRY(llama_sample_check(o, &t->config));
+    TRY(tess_error_wrap(llama_report_open_log(t), "--log"));
+    TRY(tess_error_wrap(open_data(t, o->data, &t->data, &t->samples), "--data"));
+    return tess_error_wrap(open_data(t, o->val_data, &t->val_data, &t->val_samples), "--val-data");
 }
 
 static bool model_has_file(const llama_options *o, const char *name) {
@@ -58,9 +67,9 @@ static void warn_of_untokenized(const llama_trainer *t, const llama_data *data) 
     if (!data->path || strcmp(data->format, "text") != 0 || t->config.vocab <= 256) return;
     if (model_has_file(t->options, "tokenizer.json") ||
         model_has_file(t->options, "tokenizer.model")) {
-        llama_warn(
-            t, "%s is read as bytes, not with the model's tokenizer; tokenize_text.py does that",
-            data->path);
+        llama_warn(t,
+                   "%s is read as bytes, not with the model's tokenizer; tessera-prepare does that",
+                   data->path);
     }
 }
 
@@ -94,6 +103,8 @@ static tess_status build_model(llama_trainer *t, llama_network *network) {
     int64_t device = 0, host = 0;
     const int64_t tp_rank = tess_context_rank(t->context) % o->tp;
     TRY(tess_group_agree(t->everyone, llama_network_create(network, &t->config, o)));
+    network->opts.documents |=
+        llama_data_has(&t->data, LLAMA_STARTS) || llama_data_has(&t->val_data, LLAMA_STARTS);
     TRY(tess_group_agree(t->everyone, llama_estimate_memory(o, network, tp_rank, &device, &host)));
     TRY(tess_error_wrap(tess_memory_check(t->context, device, host),
                         "the model does not fit (see --plan)"));
@@ -102,10 +113,11 @@ static tess_status build_model(llama_trainer *t, llama_network *network) {
     tess_model_describe(t->model, &info);
     if (!info.trained_numel) return FAIL(TESS_ERR_ARGUMENT, "--freeze leaves nothing to train");
     const int64_t tokens = tess_model_share(t->model, o->batch, NULL) * o->seq;
-    t->inputs = calloc(2 * tokens + 1, sizeof *t->inputs);
-    if (t->inputs) t->targets = t->inputs + tokens;
-    return tess_group_agree(t->everyone,
-                            t->inputs ? TESS_OK : FAIL(TESS_ERR_MEMORY, "out of memory"));
+    int32_t *room = calloc(3 * tokens + 1, sizeof *room);
+    if (room)
+        t->batch =
+            (llama_batch){.inputs = room, .targets = room + tokens, .starts = room + 2 * tokens};
+    return tess_group_agree(t->everyone, room ? TESS_OK : FAIL(TESS_ERR_MEMORY, "out of memory"));
 }
 
 static tess_status create_model(llama_trainer *t) {
@@ -115,7 +127,8 @@ static tess_status create_model(llama_trainer *t) {
     return status;
 }
 
-#define ADAMW .beta1 = LLAMA_BETA1, .beta2 = LLAMA_BETA2, .eps = LLAMA_EPS
+#define EVEN_ZERO(x) ((x) > 0 ? (x) : TESS_OPTIM_ZERO)
+#define ADAMW .beta1 = EVEN_ZERO(o->beta1), .beta2 = EVEN_ZERO(o->beta2), .eps = EVEN_ZERO(o->eps)
 
 static tess_status create_optimizer(llama_trainer *t) {
     const llama_options *o = t->options;
@@ -147,6 +160,7 @@ tess_status llama_trainer_create(llama_trainer *t, tess_context *context, llama_
     if (!t->resumed || options->lora) TRY(llama_weights_init(t));
     TRY(llama_lora_init(t));
     TRY(llama_checkpoints_open(t));
+    options->steps = llama_last_step(t);
     warn_of_unused_files(t);
     llama_report_start(t);
     return TESS_OK;
@@ -161,7 +175,9 @@ void llama_trainer_release(llama_trainer *t) {
     tess_optim_release(&t->optim);
     tess_model_release(&t->model);
     tess_mesh_release(&t->mesh);
-    free(t->inputs);
+    free(t->batch.inputs);
+    llama_samples_release(&t->val_samples);
+    llama_samples_release(&t->samples);
     llama_data_close(&t->val_data);
     llama_data_close(&t->data);
     llama_config_release(&t->config);

@@ -28,24 +28,49 @@ static double learning_rate(const llama_options *o, int64_t step) {
     return o->min_lr + (o->lr - o->min_lr) * (1 + cos(M_PI * progress)) / 2;
 }
 
-/* Reads this rank's share of the batch that starts at `first_sample`. */
-static tess_status read_batch(llama_trainer *t, const llama_data *data, int64_t first_sample,
-                              tess_batch *batch) {
-    int64_t first = 0;
-    const int64_t samples = tess_model_share(t->model, t->options->batch, &first);
-    *batch = (tess_batch)TESS_BATCH(.samples = samples, .ids = t->inputs, .targets = t->targets);
-    return tess_group_agree(
-        t->everyone, llama_data_read(data, first_sample + first, samples, t->inputs, t->targets));
+static int64_t samples_left(const llama_trainer *t) {
+    const llama_options *o = t->options;
+    int64_t total = 0;
+    if (!o->epochs || __builtin_mul_overflow(o->epochs, t->samples.count, &total)) {
+        return INT64_MAX / 2;
+    }
+    return max64(0, total - ceil_div(t->position, o->seq));
+}
+
+int64_t llama_last_step(const llama_trainer *t) {
+    const llama_options *o = t->options;
+    return t->step + min64(o->steps - t->step, ceil_div(samples_left(t), o->batch));
+}
+
+/* Reads this rank's share of those samples, and counts all ranks' targets. */
+static tess_status read_batch(llama_trainer *t, const llama_samples *samples, llama_range places,
+                              tess_batch *batch, int64_t *targets) {
+    llama_batch *b = &t->batch;
+    llama_range mine = {0};
+    mine.count = tess_model_share(t->model, places.count, &mine.first);
+    mine.first += places.first;
+    TRY(tess_group_agree(t->everyone, llama_samples_read(samples, mine, b)));
+    *batch = (tess_batch)TESS_BATCH(.samples = mine.count, .ids = b->inputs, .targets = b->targets,
+                                    .document_starts = b->starts, .document_count = b->documents);
+    double counted = (double)b->counted;
+    TRY(tess_group_host_all_reduce(t->everyone, &counted, 1, TESS_SUM));
+    *targets = (int64_t)counted / t->options->tp;
+    return TESS_OK;
 }
 
 static tess_status train_step(llama_trainer *t, llama_record *record) {
     const llama_options *o = t->options;
-    const int64_t first_sample = ceil_div(t->position, o->seq);
+    const llama_range places = {ceil_div(t->position, o->seq), min64(o->batch, samples_left(t))};
     tess_batch batch;
-    TRY(read_batch(t, &t->data, first_sample, &batch));
-    t->position = (first_sample + o->batch) * o->seq;
+    TRY(read_batch(t, &t->samples, places, &batch, &record->targets));
+    t->position = (places.first + places.count) * o->seq;
     record->step = ++t->step;
     record->lr = learning_rate(o, t->step);
+    record->tokens = places.count * o->seq;
+    record->epoch = (double)(places.first + places.count) / (double)t->samples.count;
+    /* With nothing to learn from, momentum and weight decay must not move the weights either. */
+    record->skipped = record->targets == 0;
+    if (record->skipped) return TESS_OK;
 
     t->unagreed = true;
     TRY(tess_model_train(t->model, &batch));
@@ -62,19 +87,25 @@ static tess_status train_step(llama_trainer *t, llama_record *record) {
 /* Gives up between two batches if a signal comes. */
 static tess_status validate(llama_trainer *t, llama_record *record) {
     const llama_options *o = t->options;
-    for (int64_t batch = 0; batch < o->val_batches; batch++) {
+    const int64_t total = o->val_all ? t->val_samples.count : o->val_batches * o->batch;
+    double sum = 0, counted = 0;
+    for (int64_t first = 0; first < total; first += o->batch) {
         double loss = 0, stopping = stop_requested;
         TRY(tess_group_host_all_reduce(t->everyone, &stopping, 1, TESS_MAX));
         record->stopping |= stopping > 0;
         if (record->stopping) return TESS_OK;
         tess_batch samples;
-        TRY(read_batch(t, &t->val_data, batch * o->batch, &samples));
+        int64_t targets = 0;
+        TRY(read_batch(t, &t->val_samples, (llama_range){first, min64(o->batch, total - first)},
+                       &samples, &targets));
         t->unagreed = true;
         TRY(tess_model_evaluate(t->model, &samples));
         TRY(tess_model_loss(t->model, &loss, NULL));
         t->unagreed = false;
-        record->val_loss += loss / (double)o->val_batches;
+        sum += loss * (double)targets;
+        counted += (double)targets;
     }
+    record->val_loss = counted > 0 ? sum / counted : NAN;
     record->validated = true;
     return TESS_OK;
 }

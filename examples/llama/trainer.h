@@ -3,16 +3,12 @@
 #define LLAMA_TRAINER_H
 
 #include "common.h"
-#include "data.h"
 #include "network.h"
+#include "samples.h"
 
 #include <limits.h>
 #include <tessera/checkpoint.h>
 #include <tessera/optim.h>
-
-#define LLAMA_BETA1 0.9
-#define LLAMA_BETA2 0.95
-#define LLAMA_EPS 1e-8
 
 typedef struct llama_trainer {
     const llama_options *options;
@@ -22,9 +18,10 @@ typedef struct llama_trainer {
     char *weights; /* where those of --model are; NULL if it has none, or none are needed */
     int64_t base_fingerprint; /* of those, with --lora */
     llama_data data, val_data;
+    llama_samples samples, val_samples;
     tess_mesh *mesh;
     tess_model *model;
-    int32_t *inputs, *targets; /* this rank's samples of a step */
+    llama_batch batch; /* this rank's samples of a step */
     tess_optim *optim;
     int64_t step;     /* steps done */
     int64_t position; /* tokens of `data` used; counted so that --batch and --seq may change */
@@ -42,7 +39,7 @@ typedef struct llama_trainer {
 } llama_trainer;
 
 /* setup.c: builds everything, and gives the weights their values. Release after a failure too.
- * --stored-settings changes `options`. */
+ * --stored-settings and --epochs change `options`. */
 tess_status llama_trainer_create(llama_trainer *trainer, tess_context *context,
                                  llama_options *options);
 void llama_trainer_release(llama_trainer *trainer);
@@ -111,6 +108,9 @@ tess_status llama_checkpoints_give_up(llama_trainer *trainer);
 
 /* Makes SIGTERM and SIGUSR1 end llama_train after the next batch, instead of the process. Local. */
 void llama_catch_stop_signals(void);
+
+/* The step that --steps or --epochs ends on, from where the trainer is. Local. */
+int64_t llama_last_step(const llama_trainer *trainer);
 
 /* Trains until --steps or a signal, saves, and prints the sample if one is asked for. */
 tess_status llama_train(llama_trainer *trainer);

@@ -309,6 +309,14 @@ static void an_export_has_its_config_and_tokenizer(void **state) {
     TESSERA(0, "convert export again --to safetensors --only model", "wrote");
     assert_string_equal(names_in("again"), "config.json model.safetensors tokenizer.json ");
     assert_same_bytes("original/tokenizer.json", "again/tokenizer.json");
+    TESSERA(1, "convert @dcp same --to safetensors --dtype source", "needs the original model");
+    TESSERA(0, "convert export wide.h5 --to full --dtype f32", "wrote");
+    TESSERA(0, "convert wide.h5 by_config --to safetensors --dtype source", "wrote");
+    put_text("export/config.json", json("{'dtype': 'float16'}"));
+    TESSERA(0, "convert wide.h5 by_weights --to safetensors --dtype source --config export",
+            "wrote");
+    assert_same_bytes("again/model.safetensors", "by_config/model.safetensors");
+    assert_same_bytes("again/model.safetensors", "by_weights/model.safetensors");
     put_text("original/config.json", "{,}");
     TESSERA(1, "convert @dcp broken --to safetensors --config original",
             "the config is not valid JSON");

@@ -208,6 +208,7 @@ nccl_suite_checks() {
 nccl_trainer_checks() {
     trainer "NCCL parity 2x2" 110 llama_parity meshes
     trainer "NCCL checkpoint round trip" 120 llama_resume round_trip
+    trainer "NCCL masks and documents" 60 llama_datasets masks
 }
 
 # against_pytorch MODE

@@ -9,4 +9,4 @@ NCCL_SUITES=(backend_collectives cuda fsdp_cases fsdp_over_tp tp_linear tp_overl
 LAYER_SUITES=(runtime dtensor_property tp_layers state_dict checkpoint fsdp_training fsdp_calls
     fsdp_optimizer fsdp_memory)
 # These launch tessera-llama.
-TRAINER_SUITES=(llama_parity llama_resume)
+TRAINER_SUITES=(llama_parity llama_resume llama_datasets)

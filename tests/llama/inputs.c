@@ -315,7 +315,7 @@ static void every_rank_stops_on_one_message(void **state) {
     refuse_config(2, "{\"attention_dropout\": 0.5}", "\"attention_dropout\" is 0.5");
     refuse_config(2, "{\"num_hidden_layers\": 3}", "model.layers.2.input_layernorm.weight");
     expect_refusal(3, 1, "--dp 2 x --tp 2 has 4 ranks, but the job has 3", TINY "--dp 2 --tp 2");
-    expect_refusal(2, 2, "unknown option '--epochs'", TINY "--dp 2 --epochs 3");
+    expect_refusal(2, 2, "unknown option '--colour'", TINY "--dp 2 --colour 3");
 }
 
 static void wrong_usage_exits_with_2(void **state) {
