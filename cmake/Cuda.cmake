@@ -59,6 +59,27 @@ endforeach()
 
 get_target_property(TESS_CUDART_LIBRARY CUDA::cudart_static IMPORTED_LOCATION)
 set(TESS_CUDA_DEPENDENCIES ${TESS_CUDART_LIBRARY} ${CMAKE_DL_LIBS} rt Threads::Threads)
+
+# Fused attention needs cuDNN's headers and those of its C++ front end, which ./run fetches.
+find_path(TESS_CUDNN_INCLUDE_DIR cudnn.h PATH_SUFFIXES include
+          HINTS ${CUDNN_ROOT} ENV CUDNN_ROOT ${CUDAToolkit_INCLUDE_DIRS})
+find_path(TESS_CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h PATH_SUFFIXES include
+          HINTS ${CUDNN_FRONTEND_ROOT} ENV CUDNN_FRONTEND_ROOT ${PROJECT_BINARY_DIR}/cudnn-frontend)
+set(TESS_HAVE_CUDNN ON)
+foreach(part CUDNN CUDNN_FRONTEND)
+  if(NOT TESS_${part}_INCLUDE_DIR)
+    string(TOLOWER ${part}.h header)
+    message(NOTICE "Fused attention: off (no ${header}; set ${part}_ROOT)")
+    set(TESS_HAVE_CUDNN OFF)
+  endif()
+endforeach()
+if(TESS_HAVE_CUDNN)
+  enable_language(CXX)
+  set(TESS_CXX_RUNTIME -lstdc++)
+  target_link_libraries(tessera PRIVATE stdc++)
+  target_link_libraries(tessera_static PRIVATE stdc++)
+endif()
+
 add_library(Tessera::cuda_runtime INTERFACE IMPORTED)
 target_link_libraries(Tessera::cuda_runtime INTERFACE ${TESS_CUDA_DEPENDENCIES})
 target_include_directories(Tessera::cuda_runtime INTERFACE ${CUDAToolkit_INCLUDE_DIRS}

@@ -30,7 +30,7 @@ install(FILES ${PROJECT_BINARY_DIR}/TesseraConfig.cmake cmake/Dependencies.cmake
 
 # A static link needs the very libraries that the archive was built against.
 set(private_libraries ${HDF5_C_LIBRARIES} ${ZLIB_LIBRARIES} ${jansson_LIBRARY} ${xxhash_LIBRARY}
-    ${dnnl_LIBRARY} ${MPI_C_LIBRARIES} ${OpenMP_C_LIBRARIES} ${TESS_CUDART_LIBRARY}
+    ${dnnl_LIBRARY} ${MPI_C_LIBRARIES} ${OpenMP_C_LIBRARIES} ${TESS_CUDART_LIBRARY} ${TESS_CXX_RUNTIME}
     -lpthread -ldl -lrt -lm)
 foreach(library IN LISTS HDF5_C_LIBRARIES)
   if(TARGET ${library}) # as HDF5's own CMake package names it

@@ -42,6 +42,21 @@ need_environment() {
     echo "$*" >"$folder/requirements"
 }
 
+# need_cudnn_frontend BUILD_FOLDER: where there is a CUDA toolkit, puts the headers of cuDNN's front
+# end where CMake looks. Without them the build goes on, and says what it lacks.
+need_cudnn_frontend() {
+    local folder=$1/cudnn-frontend wheel=nvidia-cudnn-frontend==1.18.0
+    [ ! -d "$folder/include" ] && [ -z "${CUDNN_FRONTEND_ROOT-}${TESSERA_NO_INSTALL-}" ] || return 0
+    PATH=${CUDAToolkit_ROOT-/usr/local/cuda}/bin:$PATH command -v nvcc >/dev/null || return 0
+    python3 -m pip --version >/dev/null 2>&1 || need_packages python3-pip ca-certificates || return 0
+    echo "Installing with pip, into $folder: $wheel"
+    # Only its headers are used, so the wheel for any Python will do.
+    if python3 -m pip install --quiet --no-deps --no-compile --only-binary=:all: \
+        --python-version 3.12 --retries 1 --target "$folder" "$wheel"; then
+        rm -f "$1/build.ninja" # so that CMake looks again
+    fi
+}
+
 # Points TESSERA_PYTHON at a Python with PyTorch, unless the caller has.
 need_pytorch() {
     [ -z "${TESSERA_PYTHON-}" ] || return 0

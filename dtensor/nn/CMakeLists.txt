@@ -1,6 +1,6 @@
-target_sources(tess_runtime_objects PRIVATE attend.c)
+target_sources(tess_runtime_objects PRIVATE attend.c blocked.c fused.c)
 target_sources(tess_runtime_objects PRIVATE attention.c embedding.c head.c layer.c linear.c lora.c
                mlp.c norm.c patterns.c residual.c rope.c)
 tess_add_isa_variants(tess_runtime_objects cpu/attention.c cpu/elementwise.c cpu/norm.c
                       OPTIONS -ffp-contract=fast)
-target_sources(tess_runtime_objects PRIVATE cuda/absent.c)
+add_subdirectory(cuda)

@@ -19,7 +19,8 @@ typedef struct tess_attention_request {
 
 typedef struct tess_attention tess_attention;
 
-/* Local. With no context the result cannot run, and assumes that the device has cuDNN. */
+/* Local. With no context the result cannot run, and assumes that the device has cuDNN. Release it
+ * while its stream is idle, before the context. */
 tess_status tess_attention_create(tess_context *context, const tess_attention_request *request,
                                   tess_attention **out);
 void tess_attention_release(tess_attention **attention);
@@ -32,7 +33,8 @@ const char *tess_attention_warning(const tess_attention *attention);
 
 /* `starts`, in host memory, is NULL or the first token of each of `documents` documents, ascending
  * and counted over all samples; every sample starts one. Then queries equals keys, a token sees its
- * own document only, and the layout of `lse` is the path's affair. Rows start on 16 bytes. */
+ * own document only, and the layout of `lse` is the path's affair. Rows and `lse` start on 16
+ * bytes. */
 tess_status tess_attention_run(tess_attention *attention, tess_stream *stream,
                                const tess_attention_args *args, const int32_t *starts,
                                int64_t documents);

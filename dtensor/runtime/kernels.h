@@ -136,7 +136,7 @@ typedef struct tess_softmax_stats {
 } tess_softmax_stats;
 
 /* Cross-entropy over a sharded vocabulary, in two kernels with an all-gather of stats between.
- * softmax_stats writes stats[shard][token] from the logits.
+ * softmax_stats writes stats[shard][token] from the logits; one shard may leave that to the second.
  * cross_entropy reads all the stats. With w = 1 / *token_count (0 if that is 0), it sets
  *   *loss (+)= w * the sum of the tokens' losses, the same on every shard, and
  *   grad = grad_scale * w * (softmax - one-hot).

@@ -48,7 +48,8 @@ typedef struct tess_matrix {
 } tess_matrix;
 
 /* c[m, n] = alpha * a[m, k] * b[k, n], summed in f32. `a` and `b` are both f32, both bf16 or both
- * f16; `c` is of their type or f32. Any size may be 0. */
+ * f16; `c` is of their type or f32. Any size may be 0. The result is rounded once, except that
+ * on CUDA a product with m or n of 1 may be rounded to the type of `c` before it is accumulated. */
 typedef struct tess_gemm {
     size_t struct_size;
     int64_t m, n, k;

@@ -24,24 +24,37 @@ static buffer quarters(tess_dtype dtype, uint64_t seed, int64_t numel, int64_t s
     return buffer_of(dtype, values, numel, skew);
 }
 
+/* Most tokens of a long sequence have one id. */
 static void check_embedding(int64_t tokens, int64_t width, tess_dtype table_dtype,
                             tess_dtype activation_dtype, bool backward) {
-    enum { FIRST_ROW = 4, ROWS = 7 };
+    enum { FIRST_ROW = 4, ROWS = 7, FREQUENT = 6, FROZEN = 9 };
+    const int64_t padding = tokens % 2 * 3, stride = width + padding;
     double *id_values = test_host((size_t)tokens * sizeof *id_values);
-    for (int64_t t = 0; t < tokens; t++) id_values[t] = (double)((t * 5 + 6) % 14 - 1);
+    for (int64_t t = 0; t < tokens; t++) {
+        id_values[t] = t > 20 && t % 3 ? FREQUENT : (double)((t * 5 + 6) % 14 - 1);
+    }
     const buffer ids = buffer_of(TESS_I32, id_values, tokens, 1);
     const buffer table = quarters(table_dtype, 1, ROWS * width, width % 2);
-    const buffer activations = quarters(activation_dtype, 2, tokens * width, width % 2);
-    const tess_embedding_args args = {table.data, activations.data, table_dtype, activation_dtype,
-                                      ids.data,   tokens,           width,       FIRST_ROW,
-                                      ROWS};
+    const buffer activations = quarters(activation_dtype, 2, tokens * stride, width % 2);
+    const tess_embedding_args args = {table.data,
+                                      activations.data,
+                                      table_dtype,
+                                      activation_dtype,
+                                      ids.data,
+                                      tokens,
+                                      width,
+                                      FIRST_ROW,
+                                      ROWS,
+                                      padding,
+                                      padding ? 1 + FROZEN : 0};
     ALL_OK((backward ? kernels()->embedding_backward : kernels()->embedding_forward)(test_stream(),
                                                                                      &args));
-    for (int64_t i = 0; i < tokens * width; i++) {
-        const int64_t row = (int64_t)id_values[i / width] - FIRST_ROW;
-        double *entry = row >= 0 && row < ROWS ? &table.values[row * width + i % width] : NULL;
+    for (int64_t i = 0; i < tokens * stride; i++) {
+        if (i % stride >= width) continue;
+        const int64_t id = (int64_t)id_values[i / stride], row = id - FIRST_ROW;
+        double *entry = row >= 0 && row < ROWS ? &table.values[row * width + i % stride] : NULL;
         if (!backward) activations.values[i] = entry ? *entry : 0;
-        if (backward && entry) *entry += activations.values[i];
+        if (backward && entry && id + 1 != args.frozen) *entry += activations.values[i];
     }
     EXPECT_BUFFER(&activations, activations.values, 0, 0);
     EXPECT_BUFFER(&table, table.values, 0, 0);
@@ -61,16 +74,20 @@ void embedding_looks_up_its_own_rows(void **state) {
 
 void embedding_adds_repeated_tokens(void **state) {
     for_all_shapes_and_types(check_scatter);
+    check_scatter(701, 9, TESS_F32, TESS_BF16);
 }
 
 static void check_bias(int64_t rows, int64_t columns, tess_dtype matrix_dtype,
                        tess_dtype bias_dtype) {
-    const buffer matrix = buffer_of_noise(matrix_dtype, 3, rows * columns, columns % 2);
+    const int64_t padding = rows % 2 * 3, stride = columns + padding;
+    const buffer matrix = buffer_of_noise(matrix_dtype, 3, rows * stride, columns % 2);
     const buffer bias = buffer_of_noise(bias_dtype, 4, columns, columns % 2);
-    const tess_bias_args args = {matrix.data, bias.data, matrix_dtype, bias_dtype, rows, columns};
+    const tess_bias_args args = {matrix.data, bias.data, matrix_dtype, bias_dtype,
+                                 rows,        columns,   false,        padding};
     ALL_OK(kernels()->bias_forward(test_stream(), &args));
     for (int64_t i = 0; i < matrix.numel; i++) {
-        matrix.values[i] = rounded(matrix_dtype, matrix.values[i] + bias.values[i % columns]);
+        if (i % stride >= columns) continue;
+        matrix.values[i] = rounded(matrix_dtype, matrix.values[i] + bias.values[i % stride]);
     }
     EXPECT_BUFFER(&matrix, matrix.values, 0, 0);
 }
@@ -81,21 +98,25 @@ void bias_is_added_to_every_row(void **state) {
 
 static void check_bias_gradient(int64_t rows, int64_t columns, tess_dtype bias_dtype,
                                 tess_dtype matrix_dtype) {
-    const buffer matrix = buffer_of_noise(matrix_dtype, 5, rows * columns, columns % 2);
+    const int64_t padding = rows % 2 * 3, stride = columns + padding;
+    const buffer matrix = buffer_of_noise(matrix_dtype, 5, rows * stride, columns % 2);
     for (int add = 0; add < 2; add++) {
         const buffer bias =
             buffer_of(bias_dtype, add ? noise_array(6, columns, 1) : NULL, columns, 1);
         const tess_bias_args args = {matrix.data, bias.data, matrix_dtype, bias_dtype,
-                                     rows,        columns,   add};
+                                     rows,        columns,   add,          padding};
         ALL_OK(kernels()->bias_backward(test_stream(), &args));
         for (int64_t i = 0; !add && i < columns; i++) bias.values[i] = 0;
-        for (int64_t i = 0; i < matrix.numel; i++) bias.values[i % columns] += matrix.values[i];
+        for (int64_t i = 0; i < matrix.numel; i++) {
+            if (i % stride < columns) bias.values[i % stride] += matrix.values[i];
+        }
         EXPECT_BUFFER(&bias, bias.values, rounding_error(bias_dtype), 1e-5);
     }
 }
 
 void bias_gradient_sums_rows_in_f32(void **state) {
     for_all_shapes_and_types(check_bias_gradient);
+    check_bias_gradient(1101, 9, TESS_F32, TESS_BF16); /* tall enough for stripes */
 }
 
 void counts_targets(void **state) {
@@ -128,6 +149,7 @@ typedef struct problem {
     double token_count;
     double *logits, *targets;
     bool in_place, no_grad, accumulate;
+    int64_t padding;
 } problem;
 
 static problem make_problem(tess_dtype dtype, int64_t tokens, int64_t vocabulary, int32_t shards) {
@@ -167,11 +189,14 @@ static double reference_loss(const problem *p, double *grad) {
     return loss;
 }
 
+/* Padding, which no kernel may read or write, is NaN. */
 static double *shard_of(const problem *p, const double *whole, tess_span span) {
-    const int64_t columns = span.end - span.begin;
-    double *shard = test_host((size_t)(p->tokens * columns) * sizeof *shard);
-    for (int64_t i = 0; i < p->tokens * columns; i++) {
-        shard[i] = whole[i / columns * p->vocabulary + span.begin + i % columns];
+    const int64_t columns = span.end - span.begin, stride = columns + p->padding;
+    double *shard = test_host((size_t)(p->tokens * stride) * sizeof *shard);
+    for (int64_t i = 0; i < p->tokens * stride; i++) {
+        shard[i] = i % stride < columns
+                       ? whole[i / stride * p->vocabulary + span.begin + i % stride]
+                       : NAN;
     }
     return shard;
 }
@@ -184,7 +209,7 @@ static void check_cross_entropy(const problem *p) {
     buffer grads[MOST_SHARDS], losses[MOST_SHARDS];
     for (int32_t s = 0; s < p->shards; s++) {
         const tess_span span = tess_chunk(p->vocabulary, p->shards, s);
-        const int64_t numel = p->tokens * (span.end - span.begin);
+        const int64_t numel = p->tokens * (span.end - span.begin + p->padding);
         const buffer logits = buffer_of(p->dtype, shard_of(p, p->logits, span), numel, s % 2);
         grads[s] = p->in_place ? logits : buffer_of(p->dtype, NULL, numel, s % 2);
         losses[s] = buffer_of_one(TESS_F64, p->accumulate ? 10 : NAN);
@@ -196,6 +221,7 @@ static void check_cross_entropy(const problem *p) {
                                       .targets = buffer_of(TESS_I32, p->targets, p->tokens, 1).data,
                                       .tokens = p->tokens,
                                       .columns = span.end - span.begin,
+                                      .padding = p->padding,
                                       .first_column = span.begin,
                                       .vocabulary = p->vocabulary,
                                       .stats = stats.data,
@@ -221,14 +247,15 @@ static void check_cross_entropy(const problem *p) {
 
 void cross_entropy_follows_the_reference(void **state) {
     /* Tokens, vocabulary and shards. 5 on 4 leaves one shard empty. */
-    const int32_t sizes[][3] = {{7, 5, 4},   {9, 1, 1},     {13, 259, 3},
-                                {6, 512, 2}, {17, 4201, 2}, {300, 7, 1}};
+    const int32_t sizes[][3] = {{7, 5, 4},     {9, 1, 1},   {13, 259, 3}, {6, 512, 2},
+                                {17, 4201, 2}, {300, 7, 1}, {5, 4201, 1}};
     for (size_t i = 0; i < COMPUTE_TYPES * TESS_COUNT_OF(sizes); i++) {
         const int32_t *size = sizes[i / COMPUTE_TYPES];
         problem p = make_problem(compute_types[i % COMPUTE_TYPES], size[0], size[1], size[2]);
         p.in_place = i % 2;
         p.accumulate = i % 4 == 2;
-        p.no_grad = i == 7;
+        p.no_grad = i == 7 || i == 16;
+        p.padding = i % 5 < 2 ? 7 : 0;
         check_cross_entropy(&p);
     }
 }
@@ -247,6 +274,8 @@ void cross_entropy_marks_bad_targets(void **state) {
     problem p = make_problem(TESS_BF16, 6, 11, 2);
     p.targets[1] = 11;
     p.targets[4] = -1;
+    check_cross_entropy(&p);
+    p.shards = 1;
     check_cross_entropy(&p);
     p = make_problem(TESS_F32, 6, 11, 2);
     p.logits[2] = NAN;

@@ -61,15 +61,20 @@ buffer check_product(tess_stream *stream, product p) {
     ALL_OK(tess_op_gemm(stream, &gemm));
     ALL_OK(tess_stream_sync(stream));
 
+    double largest = 0;
     for (int64_t line = 0; line < p.batch * p.m; line++) {
         for (int64_t column = 0; column < p.n; column++) {
             double *value = &c.buffer.values[index_in(&c.matrix, line / p.m, line % p.m, column)];
             const double sum = dot(&a, &b, line / p.m, line % p.m, column, p.k);
             *value = (p.accumulate ? *value : 0) + (p.alpha ? p.alpha : 1) * sum;
+            largest = fmax(largest, fabs(sum));
         }
     }
     /* One rounding of the result, and the errors of k additions in f32 of terms up to 1. */
-    const double summing_error = (double)(p.k + 1) * 0x1p-23;
+    double summing_error = (double)(p.k + 1) * 0x1p-23;
+    if (test_device() == TESS_DEVICE_CUDA && p.accumulate && (p.m == 1 || p.n == 1)) {
+        summing_error += rounding_error(p.output) * largest; /* as ops.h allows */
+    }
     EXPECT_THAT(EXPECT_BUFFER(&c.buffer, c.buffer.values, rounding_error(p.output), summing_error),
                 "%" PRId64 " x %" PRId64 " x %" PRId64 " of %s, transposed %d%d, accumulate %d",
                 p.m, p.n, p.k, tess_dtype_name(p.input), p.a_transposed, p.b_transposed,

@@ -2,9 +2,11 @@
 # that need no GPU.
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 
-add_executable(bench_bandwidth bandwidth.c)
-target_include_directories(bench_bandwidth PRIVATE ${PROJECT_SOURCE_DIR})
-target_link_libraries(bench_bandwidth PRIVATE tessera_static ${TESS_RUNTIME_DEPENDENCIES})
+foreach(name bandwidth layers)
+  add_executable(bench_${name} ${name}.c)
+  target_include_directories(bench_${name} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_link_libraries(bench_${name} PRIVATE tessera_static ${TESS_RUNTIME_DEPENDENCIES})
+endforeach()
 
 if(NOT TESS_HAVE_CUDA)
   return()

@@ -22,7 +22,7 @@ mkdir -p "$stage"/{build/{bin,lib,tests/bin},mpi/{bin,etc,share,modules/{openmpi
 
 cp "$build/bin/tessera-llama" "$stage/build/bin"
 cp -a "$build"/lib/libtessera.so* "$stage/build/lib"
-cp "$build/tests/bin/bench_bandwidth" "$stage/build/tests/bin"
+cp "$build"/tests/bin/bench_{bandwidth,layers} "$stage/build/tests/bin"
 for suite in "${KERNEL_SUITES[@]}" "${NCCL_SUITES[@]}" "${LAYER_SUITES[@]}" "${TRAINER_SUITES[@]}"; do
     cp "$build/tests/bin/test_$suite" "$stage/build/tests/bin"
 done

@@ -2,7 +2,7 @@
 # The CMocka programs that the GPU check runs, without their test_ prefix.
 
 # These hold the kernels to their references, and also run under compute-sanitizer.
-KERNEL_SUITES=(backend_kernels llama_kernels)
+KERNEL_SUITES=(backend_kernels nn_kernels)
 # These run with one rank, and with two that share a GPU.
 NCCL_SUITES=(backend_collectives cuda fsdp_cases fsdp_over_tp tp_linear tp_overlap)
 # These cover the layers above the back end, with one rank.

@@ -1,7 +1,5 @@
 tess_add_suite(nn_model SOURCES model.c ${PROJECT_SOURCE_DIR}/examples/adapter.c
                RANKS 1 4 DELAYED_RANKS 3 STANDIN_RANKS 2)
-target_compile_definitions(test_nn_model_objects PRIVATE
-                           RECORDING="${PROJECT_SOURCE_DIR}/tests/oracle/fixtures/layers.safetensors")
 if(TARGET gpt2_2d)
   set(with_python [[test -n "$TESSERA_PYTHON" || exit 77 && exec "$TESSERA_PYTHON" "$@"]])
   tess_add_test(example.gpt2_2d LABELS python slow
@@ -9,3 +7,6 @@ if(TARGET gpt2_2d)
                         $<TARGET_FILE:gpt2_2d> ${MPIEXEC_EXECUTABLE})
   set_tests_properties(example.gpt2_2d PROPERTIES TIMEOUT 1200)
 endif()
+tess_add_suite(nn_kernels SOURCES kernels.c attention.c ../backend/buffers.c
+               RANKS 1 STANDIN_RANKS 1)
+tess_add_test(nn_kernels.3_threads ENV TESSERA_THREADS=3 COMMAND $<TARGET_FILE:test_nn_kernels>)

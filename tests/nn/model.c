@@ -4,6 +4,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <tessera/tessera.h>
 
 #define COUNT(array) ((int32_t)(sizeof(array) / sizeof *(array)))
@@ -67,11 +68,19 @@ static network vit(void) {
          TESS_LAYER(tess_norm_layer(), &norm, "neck"), TESS_LAYER(tess_head_layer(), &head)}};
 }
 
+static const char *recording(void) {
+    static char path[4096];
+    const char *folder = getenv("TESSERA_FIXTURES");
+    snprintf(path, sizeof path, "%s/layers.safetensors",
+             folder ? folder : TESTS_DIR "/oracle/fixtures");
+    return path;
+}
+
 static void *recorded(const network *n, const char *kind, const char *name, tess_dtype dtype) {
     char key[128];
     snprintf(key, sizeof key, "model/%s.%s%s", n->name, kind, name);
     tess_reader *reader = NULL;
-    ALL_OK(tess_reader_create(RECORDING, NULL, &reader));
+    ALL_OK(tess_reader_create(recording(), NULL, &reader));
     const tess_stored_tensor *tensor = tess_reader_find(reader, key);
     const int64_t numel = tensor ? tess_shape_numel(&tensor->shape) : 0;
     void *data = test_host(numel * tess_dtype_bytes(dtype));
@@ -90,7 +99,7 @@ static void load(const network *n, tess_mesh *mesh, tess_model *model) {
     ALL_OK(tess_state_dict_create(test_context(), NULL, &state));
     ALL_OK(tess_fsdp_get_state_dict(tess_model_fsdp(model), state));
     if (n->layers[0].opts == &wte) ALL_OK(tess_state_dict_remove(state, "model/lm_head.weight"));
-    ALL_OK(tess_checkpoint_load(mesh, state, RECORDING, &opts, NULL));
+    ALL_OK(tess_checkpoint_load(mesh, state, recording(), &opts, NULL));
     tess_state_dict_release(&state);
 }
 

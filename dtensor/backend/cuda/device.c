@@ -83,6 +83,7 @@ static tess_status inspect_gpu(tess_cuda *cuda) {
     TESS_CUDA_TRY(cuda, cudaGetDeviceProperties(&gpu, cuda->device));
     TESS_TRY(require_kernels(cuda, &gpu));
     TESS_CUDA_TRY(cuda, cudaDeviceGetStreamPriorityRange(&low_priority, &cuda->high_priority));
+    cuda->multiprocessors = gpu.multiProcessorCount;
     cuda->max_blocks = gpu.multiProcessorCount * BLOCKS_PER_MULTIPROCESSOR;
     cuda->cublas_workspace_bytes = (size_t)(gpu.major >= 9 ? 32 : 4) << 20; /* as cuBLAS advises */
 

@@ -32,7 +32,7 @@ typedef struct tess_cuda_comm {
 typedef struct tess_cuda {
     tess_context *context;
     int device;
-    int max_blocks;
+    int multiprocessors, max_blocks;
     int high_priority;
     size_t cublas_workspace_bytes;
     tess_cublas cublas;
@@ -103,6 +103,17 @@ tess_status tess_cuda_tasks_reserve(tess_cuda *cuda);
 void tess_cuda_tasks_free(tess_cuda *cuda);
 
 /* kernels.c, gemm.c */
+
+/* Defines name_slot, which hands its arguments to a launcher. */
+#define TESS_CUDA_DEFINE_SLOT(name, args_type)                                                     \
+    static tess_status name##_slot(tess_stream *stream, const args_type *args) {                   \
+        tess_cuda *cuda = tess_cuda_of(stream);                                                    \
+        const tess_cuda_stream *state = stream->impl;                                              \
+        const tess_cuda_queue queue = {stream->native, cuda->multiprocessors, cuda->max_blocks,    \
+                                       state->scratch};                                            \
+        TESS_TRY(tess_cuda_enter(cuda));                                                           \
+        return tess_cuda_check(cuda, tess_cuda_launch_##name(&queue, args), "the kernel " #name);  \
+    }
 
 extern const tess_kernel_ops tess_cuda_kernels;
 tess_status tess_cuda_gemm(tess_stream *stream, const tess_gemm *gemm);

@@ -73,6 +73,11 @@ tess_status tess_cublas_load(tess_cublas *cublas) {
     return load(&wanted, cublas);
 }
 
+tess_status tess_cudnn_load(void **handle) {
+    const library wanted = {"cuDNN", "libcudnn", "TESSERA_CUDNN", 9};
+    return open_library(&wanted, handle);
+}
+
 /* NCCL reads the variable once in a process, no later than its first launch, and cannot be asked
  * what it read. So the default is ours to set only if nobody can have used NCCL yet. Before CUDA
  * 12.3 NCCL keeps the order by waiting for each kernel's end, which is as safe. */

@@ -1,4 +1,5 @@
-/* cuBLAS and NCCL, loaded at run time so that a host without them still runs the CPU back end. */
+/* cuBLAS, NCCL and cuDNN, loaded at run time so that a host without them still runs the CPU back
+ * end. */
 #ifndef TESS_DTENSOR_BACKEND_CUDA_LIBRARIES_H
 #define TESS_DTENSOR_BACKEND_CUDA_LIBRARIES_H
 
@@ -50,10 +51,12 @@ typedef struct tess_nccl {
     bool orders_launches; /* those of all communicators start in the order of their issue */
 } tess_nccl;
 
-/* Each looks at the file that TESSERA_CUBLAS or TESSERA_NCCL names; without that, on the loader's
- * path and then in the toolkit that built Tessera. A library stays loaded until the process ends.
+/* Each looks at the file that TESSERA_CUBLAS, TESSERA_NCCL or TESSERA_CUDNN names; without that, on
+ * the loader's path and then in the toolkit that built Tessera. A library stays loaded until the
+ * process ends.
  */
 tess_status tess_cublas_load(tess_cublas *cublas);
 tess_status tess_nccl_load(tess_nccl *nccl);
+tess_status tess_cudnn_load(void **handle);
 
 #endif

@@ -101,6 +101,11 @@ static void multiply_one(const product *p, int index, float *a, float *sums) {
         for (int64_t l = 0; l < k; l++) add_scaled(sums, a + l * m, element(&p->b, index, l, j), m);
         for (int64_t i = 0; i < m; i++) {
             float value = p->alpha * sums[i];
+            if (m == 1 || p->c.columns == 1) { /* cuBLAS's kernels for vectors round twice */
+                float narrow = 0;
+                tess_scalar_store(&narrow, dtype_of(&p->c), 0, value);
+                value = (float)tess_scalar_load(&narrow, dtype_of(&p->c), 0);
+            }
             if (p->beta != 0) value += p->beta * element(&p->c, index, i, j);
             tess_scalar_store((void *)p->c.data, dtype_of(&p->c), offset_of(&p->c, index, i, j),
                               value);

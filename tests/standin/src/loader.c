@@ -25,6 +25,7 @@ void *dlopen(const char *file, int mode) {
     snprintf(failure, sizeof failure, "%s: cannot open shared object file", file);
     if (missing && strstr(file, missing)) return NULL;
     if (strstr(file, "libcublas.so.13")) return cublas_exports;
+    if (strstr(file, "libcudnn.so.9")) return failure; /* any handle, as cudnn.c ignores it */
     if (!strstr(file, "libnccl.so.2")) return NULL;
     if (!(mode & RTLD_NOLOAD)) standin_nccl_loaded = true;
     return standin_nccl_loaded ? nccl_exports : NULL;

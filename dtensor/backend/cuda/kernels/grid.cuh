@@ -18,6 +18,7 @@
 namespace {
 
 constexpr int THREADS = 256;
+constexpr int MAX_THREADS = 1024;
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xFFFFFFFFU;
 
@@ -75,21 +76,25 @@ struct Max {
     }
 };
 
-/* Gives every thread of the block the combination of all their values, always in the same order. */
-template <class T, class Combine> TESS_DEVICE T block_reduce(T value, Combine combine) {
-    __shared__ T warp_values[THREADS / WARP];
-    for (int distance = WARP / 2; distance > 0; distance /= 2) {
+/* Gives every thread the combination of its team's values, always in the same order. A team is
+ * `team` consecutive threads, a power of two or whole warps. The whole block makes the call. */
+template <class T, class Combine> TESS_DEVICE T team_reduce(T value, int team, Combine combine) {
+    __shared__ T warp_values[MAX_THREADS / WARP];
+    for (int distance = 1; distance < team && distance < WARP; distance *= 2) {
         value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
     }
-    if (blockDim.x == WARP) return value;
+    if (team <= WARP) return value;
     if (threadIdx.x % WARP == 0) warp_values[threadIdx.x / WARP] = value;
     __syncthreads();
-    value = warp_values[0];
-    for (unsigned warp = 1; warp < blockDim.x / WARP; warp++) {
-        value = combine(value, warp_values[warp]);
-    }
+    const T *own = warp_values + threadIdx.x / team * team / WARP;
+    value = own[0];
+    for (int warp = 1; warp < team / WARP; warp++) value = combine(value, own[warp]);
     __syncthreads(); /* before the next reduction overwrites them */
     return value;
+}
+
+template <class T, class Combine> TESS_DEVICE T block_reduce(T value, Combine combine) {
+    return team_reduce(value, static_cast<int>(blockDim.x), combine);
 }
 
 } // namespace

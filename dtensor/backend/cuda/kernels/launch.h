@@ -12,6 +12,7 @@ TESS_BEGIN_DECLS
 
 typedef struct tess_cuda_queue {
     cudaStream_t stream;
+    int multiprocessors;
     int max_blocks; /* fills the GPU; kernels stride over whatever is left */
     void *scratch;  /* device memory that only this stream uses */
 } tess_cuda_queue;

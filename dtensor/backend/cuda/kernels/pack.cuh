@@ -123,6 +123,55 @@ template <int N, class T> TESS_DEVICE void store(T *data, Piece piece, const Pac
     }
 }
 
+/* For kernels that compute much on each pack. It stays 16 bytes until it is unpacked, so that a
+ * thread has all its loads in flight before it waits for the first. */
+template <class T> TESS_DEVICE uint4 load_bits(const T *data, Piece piece) {
+    if (moves_whole<PACK<T>>(data, piece)) {
+        return *reinterpret_cast<const uint4 *>(data + piece.first);
+    }
+    uint4 bits;
+    const Pack<T, PACK<T>> pack = load<PACK<T>>(data, piece);
+    memcpy(&bits, &pack, sizeof bits);
+    return bits;
+}
+
+template <class T> using Floats = Pack<float, PACK<T>>;
+
+template <class T> TESS_DEVICE Floats<T> unpack(uint4 bits) {
+    Pack<T, PACK<T>> pack;
+    Floats<T> values;
+    memcpy(&pack, &bits, sizeof bits);
+#pragma unroll
+    for (int i = 0; i < PACK<T>; i++) values.at[i] = widen(pack.at[i]);
+    return values;
+}
+
+/* Like narrow, but for the bits of a NaN. */
+template <class T> TESS_DEVICE void narrow_pair(T *to, float first, float second) {
+    narrow(to[0], first);
+    narrow(to[1], second);
+}
+
+#if __CUDA_ARCH__ >= 800
+template <> TESS_DEVICE void narrow_pair(Bf16 *to, float first, float second) {
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    memcpy(to, &pair, sizeof pair);
+}
+#endif
+
+template <class T> TESS_DEVICE void store_floats(T *data, Piece piece, const Floats<T> &values) {
+    Pack<T, PACK<T>> pack;
+#pragma unroll
+    for (int i = 0; i < PACK<T>; i += 2) narrow_pair(pack.at + i, values.at[i], values.at[i + 1]);
+    store<PACK<T>>(data, piece, pack);
+}
+
+/* Pack `index` of a row of `width` elements, counted from the row's start. */
+template <int N> TESS_DEVICE Piece piece_at(int64_t width, int64_t index) {
+    return {index * N, static_cast<int>(least(N, width - index * N))};
+}
+
 /* dst (+)= factor * src over one piece. A factor of 1 is not applied, which keeps a NaN's bits. */
 template <class Dst, class Src>
 TESS_DEVICE void convert_piece(Dst *dst, const Src *src, Piece piece, float factor,
