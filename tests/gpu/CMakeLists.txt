@@ -15,6 +15,13 @@ endif()
 add_executable(test_cuda cuda.c)
 target_link_libraries(test_cuda PRIVATE tess_test_harness tessera_static Tessera::cuda_runtime)
 
+if(TARGET CUDA::cupti)
+  add_library(kernel_times MODULE kernel_times.c)
+  target_link_libraries(kernel_times PRIVATE CUDA::cupti)
+  set_target_properties(kernel_times PROPERTIES PREFIX ""
+                        LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+endif()
+
 add_executable(test_no_gpu no_gpu.c)
 target_link_libraries(test_no_gpu PRIVATE tess_test_settings tessera_static Tessera::cuda_runtime)
 tess_add_test(no_gpu COMMAND test_no_gpu)

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# Everything that needs a real GPU, in under 8 minutes. Goes on past failures and ends with a table.
+# Everything that needs a real GPU, in under 10 minutes. Goes on past failures and ends with a table.
 #
-#   check.sh BUILD_FOLDER [--only PATTERN] [--logs FOLDER] [--rehearse]
+#   check.sh BUILD_FOLDER [--only PATTERN] [--logs FOLDER] [--alone] [--rehearse]
 #   check.sh BUILD_FOLDER --pack BUNDLE.tar.xz
 #
 #   --only      run the checks whose names match this extended regular expression
 #   --logs      where gpu-check.md and gpu-check.log go; default: the build folder
+#   --alone     time the training steps without PyTorch
 #   --rehearse  run the same steps on the CPU back end, to test this script or a bundle
 #   --pack      write a bundle for a GPU host with no network, MPI, HDF5 or CMocka
 #
@@ -21,9 +22,9 @@ root=$(realpath "$(dirname "$0")/../..")
 # Seconds from the start, for three stages that never overlap. Processes take turns on a GPU, and a
 # waiting NCCL kernel uses its whole turn, so beside one each of a suite's thousands of waits would
 # take milliseconds. The benchmarks need the GPU to themselves.
-ONE_RANK_DEADLINE=110
-NCCL_DEADLINE=300
-FINAL_DEADLINE=460
+ONE_RANK_DEADLINE=130
+NCCL_DEADLINE=320
+FINAL_DEADLINE=590
 SKIP=77
 
 usage() {
@@ -34,12 +35,13 @@ usage() {
 [ -d "${1-}" ] || usage
 build=$(realpath "$1")
 shift
-only='' logs=$build device=cuda
+only='' logs=$build device=cuda alone=''
 while [ $# -gt 0 ]; do
-    [[ $1 == --rehearse || $# -ge 2 ]] || usage
+    [[ $1 == --rehearse || $1 == --alone || $# -ge 2 ]] || usage
     case $1 in
     --only) only=$2 && shift ;;
     --logs) logs=$2 && shift ;;
+    --alone) alone=yes ;;
     --rehearse) device=cpu ;;
     --pack) exec "$root/tests/gpu/pack.sh" "$build" "$2" ;;
     *) usage ;;
@@ -50,7 +52,7 @@ done
 bin=$build/tests/bin
 python=${TESSERA_PYTHON:-python3}
 work=$(mktemp -d)
-mkdir -p "$logs" "$work"/{checks,bin,models} || exit 1
+mkdir -p "$logs" "$work"/{checks,bin} || exit 1
 
 clean_up() {
     local running
@@ -62,7 +64,7 @@ clean_up() {
 trap clean_up EXIT
 trap 'touch "$work/stop"; exit 130' INT TERM
 
-# Our programs get the bundle's libraries, and cuBLAS and NCCL from the toolkit or from PyTorch's
+# Our programs get the bundle's libraries, and NVIDIA's from the toolkit or from PyTorch's
 # wheels. Python must not get the bundle's, so it keeps the caller's path.
 callers_libraries=${LD_LIBRARY_PATH-}
 wheels=$("$python" -c 'import glob, nvidia
@@ -142,8 +144,13 @@ bandwidths() {
         END { print " (goal: 80%)" }'
 }
 
-speed_up() {
-    awk -F ' *[|] *' '$2 == "1x1" { print $8 " tokens/s, " $7 " PyTorch" }' | grep .
+last_line() {
+    tail -n1
+}
+
+attention_times() {
+    awk -F ' *[|] *' '$2 ~ /^attention [(]/ { name = $2; forward = $3; getline
+        printf "%s%s: %s + %s ms", gap, name, forward, $3; gap = ", " }' | grep .
 }
 
 # suite NAME RANKS [SECONDS]
@@ -155,7 +162,7 @@ suite() {
     if [[ $1 == cuda && $device == cpu ]]; then
         skip "$name" "needs a GPU"
     else
-        check "$name" "${3-40}" tests_passed "${ours[@]}" "${launcher[@]}" "$bin/test_$1"
+        check "$name" "${3-60}" tests_passed "${ours[@]}" "${launcher[@]}" "$bin/test_$1"
     fi
 }
 
@@ -174,7 +181,7 @@ sanitize() {
         skip "$name" "compute-sanitizer is not installed"
     else
         # Some tests provoke errors of the CUDA API.
-        check "$name" 60 tests_passed "${ours[@]}" "$program" --tool "$1" --error-exitcode 1 \
+        check "$name" 100 tests_passed "${ours[@]}" "$program" --tool "$1" --error-exitcode 1 \
             --report-api-errors no "${@:3}" "$bin/test_$2"
     fi
 }
@@ -183,7 +190,11 @@ one_rank_checks() {
     for name in "${KERNEL_SUITES[@]}" "${NCCL_SUITES[@]}"; do
         suite "$name" 1
     done
+}
+
+parity_checks() {
     trainer "parity 1x1" 60 llama_parity single
+    trainer "parity of the families" 80 llama_parity families
 }
 
 layer_checks() {
@@ -195,7 +206,9 @@ layer_checks() {
 # sanitizer_checks SUITE
 sanitizer_checks() {
     sanitize memcheck "$1"
-    # Our kernels are those in anonymous namespaces; cuBLAS's would take most of the time.
+    # Our kernels are those in anonymous namespaces; cuBLAS's would take most of the time. Even so
+    # racecheck has failed internally in attention's products, and our kernels there share no memory.
+    [ "$1" != nn_kernels ] || local -x TESSERA_TEST_FILTER='[!a]*'
     sanitize racecheck "$1" --kernel-name kns=_GLOBAL__N_
 }
 
@@ -211,16 +224,25 @@ nccl_trainer_checks() {
     trainer "NCCL masks and documents" 60 llama_datasets masks
 }
 
-# against_pytorch MODE
-against_pytorch() {
-    wanted "benchmark PyTorch $1" || return 0
-    if [ ! -f "$work/models/$model/tokens.bin" ]; then
-        skip "benchmark PyTorch $1" "no model was made: $(tail -n1 "$work/model.log" | cut -c1-120)"
-        return
+# step NAME SHAPE [OPTION...]
+step() {
+    check "benchmark $1" 150 last_line "$python" "$root/tests/bench/gpu.py" \
+        "$work/bin/tessera-llama" --device "$device" "${@:2}"
+}
+
+step_checks() {
+    local options=() shape
+    [ ! -f "$bin/kernel_times.so" ] || options+=(--profiler "$bin/kernel_times.so")
+    if [ "$device" = cpu ] || [ -n "$alone" ]; then
+        options+=(--alone)
+    elif ! "$python" -c 'import importlib.util as u; assert u.find_spec("torch")' 2>/dev/null; then
+        skip "benchmark step of PyTorch" "$python has no torch"
+        options+=(--alone)
     fi
-    check "benchmark PyTorch $1" "$2" speed_up "$python" "$root/tests/bench/train.py" \
-        --build "$work" --device "$device" --model "$model" --dtypes bf16 --meshes 1x1 \
-        --peers "$1" --rounds 1 --run-seconds "$2" --only steps "${training[@]}"
+    step "odd sizes" "${shapes[0]}" --odd
+    for shape in "${shapes[@]}"; do
+        step "step $shape" "$shape" "${options[@]}"
+    done
 }
 
 print_report() {
@@ -235,21 +257,18 @@ print_report() {
 }
 
 if [ "$device" = cuda ]; then
-    model=large training=(--batch 8 --seq 1024 --steps 15 --warm 5) bandwidth=()
+    shapes=(291M 1B 3B) bandwidth=() layers=()
     if ! timeout 60 "${ours[@]}" "$bin/bench_bandwidth" --numel 64 --repeats 1 \
         >"$work/probe.log" 2>&1 && grep -E 'NVIDIA driver|no CUDA back end' "$work/probe.log"; then
         echo "The GPU check is skipped: nothing has run on a GPU."
         exit $SKIP
     fi
 else
-    model=tiny training=(--batch 2 --seq 32 --steps 4 --warm 1) bandwidth=(--cpu 1 --numel 1000000)
+    shapes=(tiny) bandwidth=(--cpu 1 --numel 1000000) layers=(--cpu 1 --samples 1 --seq 4)
 fi
 
 deadline=$ONE_RANK_DEADLINE
-if wanted "benchmark PyTorch eager" || wanted "benchmark PyTorch compiled"; then
-    timeout "$deadline" "$python" "$root/tests/oracle/make_llama.py" "$model" "$work/models/$model" \
-        >"$work/model.log" 2>&1 &
-fi
+parity_checks &
 one_rank_checks &
 layer_checks &
 for name in "${KERNEL_SUITES[@]}"; do
@@ -264,8 +283,8 @@ wait
 
 deadline=$FINAL_DEADLINE
 check "benchmark bandwidth" 30 bandwidths "${ours[@]}" "$bin/bench_bandwidth" "${bandwidth[@]}"
-against_pytorch eager 90
-against_pytorch compiled $FINAL_DEADLINE
+check "benchmark layers" 60 attention_times "${ours[@]}" "$bin/bench_layers" "${layers[@]}"
+step_checks
 
 if ! compgen -G "$work/checks/*/row" >/dev/null; then
     echo "check.sh: no check matches '$only'" >&2

@@ -2,7 +2,7 @@
 # Packs the GPU check with its programs, their libraries and a minimal Open MPI (Debian's 4.1), for
 # a GPU host with no network.    pack.sh BUILD_FOLDER BUNDLE.tar.xz
 # There:  mkdir check && tar xf BUNDLE.tar.xz -C check && check/gpu-check
-# The C and C++ runtimes, the driver, cuBLAS, NCCL and Python are left to that host.
+# The C and C++ runtimes, the driver, NVIDIA's libraries and Python are left to that host.
 set -euo pipefail
 [ $# -eq 2 ] || { sed -n '2,5s/^# //p' "$0" >&2 && exit 2; }
 root=$(realpath "$(dirname "$0")/../..")
@@ -23,11 +23,12 @@ mkdir -p "$stage"/{build/{bin,lib,tests/bin},mpi/{bin,etc,share,modules/{openmpi
 cp "$build/bin/tessera-llama" "$stage/build/bin"
 cp -a "$build"/lib/libtessera.so* "$stage/build/lib"
 cp "$build"/tests/bin/bench_{bandwidth,layers} "$stage/build/tests/bin"
+[ ! -f "$build/tests/bin/kernel_times.so" ] || cp "$build/tests/bin/kernel_times.so" "$stage/build/tests/bin"
 for suite in "${KERNEL_SUITES[@]}" "${NCCL_SUITES[@]}" "${LAYER_SUITES[@]}" "${TRAINER_SUITES[@]}"; do
     cp "$build/tests/bin/test_$suite" "$stage/build/tests/bin"
 done
-(cd "$root" && cp -r --parents scripts/mpi-environment.sh tests/gpu/*.sh tests/bench/train.py \
-    tests/oracle/*.py tests/oracle/fixtures "$stage")
+(cd "$root" && cp -r --parents scripts/mpi-environment.sh tests/gpu/*.sh tests/bench/gpu*.py \
+    tests/oracle/fixtures "$stage")
 
 cp /usr/bin/orterun /usr/bin/orted "$stage/mpi/bin"
 ln -s orterun "$stage/mpi/bin/mpirun"
@@ -46,7 +47,7 @@ done
 # ldd fails on the scripts among them.
 { find "$stage" -type f \( -perm -u+x -o -name '*.so*' \) -exec ldd {} + 2>/dev/null || true; } |
     awk '/=> \// { print $3 }' | sort -u |
-    grep -vE "^$stage|/lib(c|m|dl|pthread|rt|util|resolv|gcc_s|stdc\+\+)\.so" |
+    grep -vE "^$stage|/lib(c|m|dl|pthread|rt|util|resolv|cupti|gcc_s|stdc\+\+)\.so" |
     xargs cp -L -t "$stage/lib"
 
 cat >"$stage/gpu-check" <<'LAUNCHER'
