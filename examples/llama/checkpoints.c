@@ -154,8 +154,7 @@ static tess_status collect_save(llama_trainer *t, bool wait) {
 }
 
 static tess_status save(llama_trainer *t, bool background) {
-    const tess_save_opts opts =
-        TESS_SAVE_OPTS(.keep = t->options->keep, .unhealthy = t->skipped > 0);
+    const tess_save_opts opts = TESS_SAVE_OPTS(.keep = t->options->keep);
     const path_text path = step_path(t, t->step);
     TRY(tess_group_agree(t->everyone, set_values(t)));
     TRY(tess_group_agree(t->everyone, tess_state_dict_set_int(t->state, "skipped_in_a_row",

@@ -8,7 +8,12 @@ if(TARGET tessera_standin)
   target_link_libraries(tessera-llama-standin PRIVATE llama_trainer tessera_standin)
 endif()
 
+add_library(bad_disk MODULE bad_disk.c)
+target_link_libraries(bad_disk PRIVATE ${CMAKE_DL_LIBS})
+
 add_library(llama_launch STATIC launch.c)
+add_dependencies(llama_launch bad_disk)
+target_compile_definitions(llama_launch PRIVATE BAD_DISK_LIBRARY="$<TARGET_FILE:bad_disk>")
 target_compile_definitions(llama_launch PRIVATE MPIEXEC="${MPIEXEC_EXECUTABLE}")
 target_link_libraries(llama_launch PUBLIC tess_test_settings tessera_offline tessera::jansson m)
 
@@ -39,6 +44,9 @@ add_trainer_suite(parity core single meshes features families
 set_property(TEST llama_parity.family_meshes APPEND PROPERTY LABELS slow)
 add_trainer_suite(lora core all)
 add_trainer_suite(resume core round_trip matrix rules standin round_trip)
+add_trainer_suite(runs core history matrix cluster standin history)
+add_trainer_suite(mishaps matrix soak)
+set_tests_properties(llama_mishaps.soak PROPERTIES LABELS slow TIMEOUT 1800)
 add_trainer_suite(inputs core data refusals matrix models)
 add_trainer_suite(datasets core masks matrix order standin masks)
 target_link_libraries(test_llama_datasets PRIVATE HDF5::HDF5)

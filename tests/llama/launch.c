@@ -16,14 +16,14 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-static const char *program, *device;
+static const char *program, *device, *bad_disk;
 static char folder_path[PATH_MAX];
 static pid_t running;
 
 static struct {
     void *pointer;
     bool is_json;
-} kept[4096];
+} kept[1 << 18];
 static size_t kept_count;
 
 static void *keep(void *pointer, bool is_json) {
@@ -116,18 +116,36 @@ void derive_model(const char *folder, const char *base, const char *changes, boo
     write_text(path, keep(json_dumps(config, JSON_INDENT(2)), false));
 }
 
-run start(int ranks, const char *flags) {
+const char *trainer(void) {
+    return program;
+}
+
+void use_bad_disk(const char *plan) {
+    bad_disk = plan;
+}
+
+/* Appends the part of a launcher's command that starts `ranks` ranks. */
+static void add_ranks(const char **words, size_t *count, int ranks, const char *flags) {
     /* A launcher reports one exit status, so each rank is wrapped to leave its own, and its id. */
     static const char wrapper[] = "trap : USR1; sh -c 'echo $$ >>pids; exec \"$0\" \"$@\"' \"$0\" "
                                   "\"$@\"; echo $? >>exit-codes";
-    const char *launcher = setting("TESSERA_MPIEXEC", MPIEXEC), *size = text_of("%d", ranks);
-    const char *words[128] = {launcher, "-n",    size,       "sh",  "-c",
-                              wrapper,  program, "--device", device};
-    size_t count = 9;
-    char *rest = keep(strdup(flags), false);
-    for (const char *word; (word = strsep(&rest, " "));) {
-        if (*word && count < 127) words[count++] = word;
+    const char *const first[] = {"-n", text_of("%d", ranks), "sh", "-c", wrapper};
+    for (int i = 0; i < 5; i++) words[(*count)++] = first[i];
+    if (bad_disk) {
+        words[(*count)++] = "env";
+        words[(*count)++] = "LD_PRELOAD=" BAD_DISK_LIBRARY;
+        words[(*count)++] = "ASAN_OPTIONS=verify_asan_link_order=0";
+        words[(*count)++] = text_of("BAD_DISK=%s", bad_disk);
     }
+    words[(*count)++] = program;
+    char *rest = keep(strdup(text_of("--device %s %s", device, flags)), false);
+    for (const char *word; (word = strsep(&rest, " "));) {
+        if (*word && *count < 127) words[(*count)++] = word;
+    }
+}
+
+static run spawn(const char **words, int ranks, const char *flags) {
+    words[0] = setting("TESSERA_MPIEXEC", MPIEXEC);
     const char *const *command = ranks == 1 ? words + 3 : words;
     const char *const outputs[] = {"pids", "exit-codes", "stdout", "stderr"};
     for (int i = 0; i < 4; i++) write_text(outputs[i], "");
@@ -140,6 +158,21 @@ run start(int ranks, const char *flags) {
     posix_spawn_file_actions_destroy(&actions);
     assert_int_equal(error, 0);
     return (run){.ranks = ranks, .launcher = running, .flags = flags};
+}
+
+run start(int ranks, const char *flags) {
+    const char *words[128] = {0};
+    add_ranks(words, &(size_t){1}, ranks, flags);
+    return spawn(words, ranks, flags);
+}
+
+run start_mixed(const char *flags, const char *other_flags) {
+    const char *words[144] = {0};
+    size_t count = 1;
+    add_ranks(words, &count, 1, flags);
+    words[count++] = ":";
+    add_ranks(words, &count, 1, other_flags);
+    return spawn(words, 2, other_flags);
 }
 
 void await_output(const run *started, const char *text) {
@@ -248,7 +281,12 @@ static int remove_entry(const char *path, const struct stat *info, int type, str
     return remove(path);
 }
 
+int remove_folder(const char *path) {
+    return nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+}
+
 int leave_folder(void **state) {
+    bad_disk = NULL;
     if (running && waitpid(running, NULL, WNOHANG) == 0) {
         char *ids = read_file("pids", NULL);
         for (long id; (id = strtol(ids, &ids, 10)) > 1;) kill((pid_t)id, SIGKILL);
@@ -262,7 +300,7 @@ int leave_folder(void **state) {
             free(kept[kept_count - 1].pointer);
         }
     }
-    return chdir("/") || nftw(folder_path, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+    return chdir("/") || remove_folder(folder_path);
 }
 
 int run_group(int argc, char **argv, const test_group *groups, size_t count) {

@@ -29,6 +29,15 @@ typedef struct run {
 /* Starts `ranks` ranks. `flags` are separated by spaces. */
 run start(int ranks, const char *flags);
 
+/* Starts two ranks with different flags. */
+run start_mixed(const char *flags, const char *other_flags);
+
+/* Gives later runs the disk of bad_disk.c with this plan, or with NULL the real one. */
+void use_bad_disk(const char *plan);
+
+/* The path of the program. */
+const char *trainer(void);
+
 /* Waits until the run has printed `text` on either output. */
 void await_output(const run *started, const char *text);
 
@@ -58,6 +67,7 @@ char *read_file(const char *path, size_t *bytes);
 void write_file(const char *path, const void *data, size_t bytes);
 void write_text(const char *path, const char *text);
 bool exists(const char *path);
+int remove_folder(const char *path);
 
 /* Makes `folder` the model `base`, with the fields of the JSON object `changes` in its config. */
 void derive_model(const char *folder, const char *base, const char *changes, bool with_weights);
