@@ -65,7 +65,8 @@ TESS_API tess_status tess_saver_start(tess_saver *saver, const tess_state_dict *
 /* Sets *done, alike on all ranks, to whether no save is in flight any more, and returns the result
  * of one that has just ended. Collective over the saver's mesh. If MPI was started without
  * MPI_THREAD_MULTIPLE, a save is published, and a full one also written, only by this call, the
- * next or tess_saver_start. */
+ * next or tess_saver_start. `keep` waits for one of the three, and deletes nothing if the latest
+ * optimizer step was skipped by then. */
 TESS_API tess_status tess_saver_poll(tess_saver *saver, bool *done);
 
 /* Waits until the save in flight, if any, is durable, and returns its result. Collective over the

@@ -193,7 +193,7 @@ static void keep_counts_neither_damaged_nor_unhealthy_ones(void **state) {
     for (int step = 6; step <= 7; step++) {
         ALL_OK(save_version(mesh, step_path(step), step, SAVE_OPTS(.keep = 2, .unhealthy = true)));
     }
-    expect_steps("3 4 5 6 7");
+    expect_steps("1 2 3 4 5 6 7");
     restart_from(7);
     save(8, 8, 2);
     expect_steps("5 6 7 8");

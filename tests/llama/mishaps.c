@@ -12,7 +12,7 @@
 #include <tessera/files.h>
 #include <unistd.h>
 
-enum { EVENTS = 1000, MAX_CHECKPOINTS = 1 << 14, MAX_ABANDONED = 12, KEEP = 3 };
+enum { EVENTS = 1000, MAX_CHECKPOINTS = 1 << 14, MAX_ABANDONED = 12 };
 
 typedef struct checkpoint {
     uint64_t id;
@@ -24,7 +24,7 @@ typedef struct checkpoint {
 } checkpoint;
 
 static checkpoint all[MAX_CHECKPOINTS], *head;
-static int count;
+static int count, keep; /* --keep of the latest job */
 static unsigned short rng[3];
 static struct { int jobs, resumes, fallbacks, killed, full, unread, deleted, moved; } tally;
 
@@ -111,7 +111,7 @@ static void survey(checkpoint *from, double lr) {
     }
     for (checkpoint *c = all; c < all + known; c++) {
         if (seen[c - all] || !is_whole(c)) continue;
-        if (kept_after(c) < KEEP) fail_msg("%s is lost, with %d after it", c->path, kept_after(c));
+        if (kept_after(c) < keep) fail_msg("%s is lost, with %d after it", c->path, kept_after(c));
         *c->path = 0;
         tally.deleted++;
     }
@@ -121,11 +121,12 @@ static void survey(checkpoint *from, double lr) {
 /* Starts a job from `from`: by name and with a new rate, or with an `lr` of 0 automatically. */
 static run launch(int ranks, const checkpoint *from, double lr, int steps, const char *more) {
     tally.jobs++;
+    keep = 1 + draw(3);
     return start(
         ranks,
         text_of("--json --model scant --data scant/tokens.bin --stored-settings "
                 "--save run --keep %d --save-every %d --dp %d --steps %d %s %s",
-                KEEP, 1 + draw(3), ranks, from->step + steps,
+                keep, 1 + draw(3), ranks, from->step + steps,
                 lr > 0 ? text_of("--resume %s --lr %.9g", from->path, lr) : "--resume auto", more));
 }
 

@@ -41,6 +41,10 @@ static void a_run_without_updates_stops_and_keeps_its_good_checkpoints(void **st
                    "20 updates in a row were skipped, from step 6 on (--max-skipped); go back with "
                    "--resume run/step-4\n");
     assert_true(exists("run/step-2") && exists("run/step-24") && !exists("run/step-26"));
+    /* Step 5 makes an update, from which no later one can. */
+    expect_failure(
+        start(1, SAVING "--save-every 1 --keep 1 --resume run/step-4 --lr 1e39 --max-skipped 2"),
+        "--resume run/step-4\n");
     expect_failure(start(1, SCANT "--lr 1e39 --max-skipped 3"), "no earlier checkpoint");
     train(SCANT "--lr 1e39 --max-skipped 0 --steps 30");
 }

@@ -12,7 +12,6 @@ typedef struct preparation {
     tess_offers offers; /* its messages are on rank 0 only */
     uint64_t *digests;
     tess_bytes doubted; /* see tess_replica_check */
-    int32_t unhealthy;
 } preparation;
 
 static tess_status check_arguments(preparation *p, const char *path, const tess_save_opts *opts) {
@@ -52,10 +51,6 @@ static tess_status make_offer(void *user) {
     TESS_TRY(TESS_NEW(p->digests, p->offers.rank_count));
     TESS_TRY(tess_offer_make(p->state, p->save->rank, &p->offer));
     TESS_TRY(tess_stream_sync(tess_context_stream(p->state->context)));
-    bool skipped = false;
-    tess_optim *optim = *tess_context_stepped(p->state->context);
-    if (optim) TESS_TRY(tess_optim_result(optim, NULL, &skipped));
-    p->unhealthy = skipped || p->save->opts.unhealthy;
     if (!p->save->opts.check_replicas) return TESS_OK;
     return tess_offer_add_fingerprints(p->state, NULL, 0, &p->save->transfer, &p->offer);
 }
@@ -110,7 +105,7 @@ static tess_status plan_and_begin(void *user) {
     TESS_TRY(tess_plan_save(&p->offers, &save->plan.catalog, &save->manifest));
     if (tess_series_step(save->path) >= 0) {
         TESS_TRY(
-            tess_series_enter(save->path, p->state, p->unhealthy, &save->manifest, &save->aside));
+            tess_series_enter(save->path, p->state, save->stalled, &save->manifest, &save->aside));
     }
     if (save->opts.format == TESS_FORMAT_FULL) return begin_full(save);
     return tess_folder_begin(save->path, save->manifest.id, true, &save->folder);
@@ -196,6 +191,17 @@ cleanup:
     return status;
 }
 
+tess_status tess_save_judge(tess_save *save, const tess_control *control) {
+    bool skipped = false;
+    tess_optim *optim = *tess_context_stepped(control->context);
+    const tess_status status = optim ? tess_optim_result(optim, NULL, &skipped) : TESS_OK;
+    int32_t stalled = status != TESS_OK || skipped || save->opts.unhealthy || save->stalled;
+    save->stalled = true;
+    TESS_TRY(tess_control_all_reduce(control, &stalled, 1, TESS_I32, TESS_MAX, TESS_SAVING));
+    save->stalled = stalled;
+    return TESS_OK;
+}
+
 tess_status tess_save_prepare(tess_save *save, tess_mesh *mesh, const tess_state_dict *state,
                               const char *path, const tess_save_opts *opts) {
     const tess_control *control = tess_group_control(tess_mesh_group(mesh));
@@ -207,8 +213,7 @@ tess_status tess_save_prepare(tess_save *save, tess_mesh *mesh, const tess_state
     tess_status status = check_arguments(&p, path, opts);
     TESS_TRY_GOTO(tess_control_agree(control, status, digest_arguments(save), TESS_SAVING));
     TESS_TRY_GOTO(tess_together_work(control, make_offer, &p, TESS_SAVING));
-    TESS_TRY_GOTO(
-        tess_control_all_reduce(control, &p.unhealthy, 1, TESS_I32, TESS_MAX, TESS_SAVING));
+    TESS_TRY_GOTO(tess_save_judge(save, control));
     TESS_TRY_GOTO(gather_offers(&p, control));
     TESS_TRY_GOTO(tess_together_work(control, save->rank ? NULL : plan_and_begin, &p, TESS_SAVING));
 

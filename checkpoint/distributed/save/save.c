@@ -111,8 +111,10 @@ tess_status tess_save_finish(tess_save *save, const tess_control *control, tess_
         status = tess_together_work(control, save->rank ? NULL : publish, save, TESS_SAVING);
     }
     if (status == TESS_OK && save->opts.keep > 0) {
-        status = tess_error_wrap(tess_series_prune(control, save->path, save->opts.keep),
-                                 "it is saved, but an older checkpoint could not be removed");
+        while (save->judged && !tess_latch_wait(save->judged, 3600)) continue;
+        status =
+            tess_error_wrap(tess_series_prune(control, save->path, save->opts.keep, save->stalled),
+                            "it is saved, but an older checkpoint could not be removed");
     }
     save->quiet = !tess_context_failed(control->context);
     if (status == TESS_OK || !save->quiet) return status;

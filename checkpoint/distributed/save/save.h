@@ -32,6 +32,11 @@ typedef struct tess_save {
     tess_skeleton shard;
     bool quiet; /* no rank can be writing any more, so a failed save may be removed */
 
+    /* Ruined weights show only in the step after the one that made them. So a background save
+     * applies `keep` once `judged` is raised, by when `stalled` tells of that step too. */
+    tess_latch *judged;
+    bool stalled;
+
     /* Rank 0 only. */
     tess_write_plan plan;
     char *aside;        /* where another line's checkpoint went that had this path */
@@ -44,6 +49,10 @@ typedef struct tess_save {
  */
 tess_status tess_save_prepare(tess_save *save, tess_mesh *mesh, const tess_state_dict *state,
                               const char *path, const tess_save_opts *opts);
+
+/* Sets `stalled` if `unhealthy` is set or the latest optimizer step was skipped, on any rank.
+ * Collective over `control`. */
+tess_status tess_save_judge(tess_save *save, const tess_control *control);
 
 /* The size of the buffer that tess_save_stage takes. */
 int64_t tess_save_staging_bytes(const tess_save *save);

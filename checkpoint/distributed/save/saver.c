@@ -14,10 +14,10 @@ struct tess_saver {
     char *staging;
     int64_t staging_bytes;
 
-    bool in_flight, threaded;
+    bool in_flight, threaded, asked;
     tess_save save;
     pthread_t thread;
-    tess_latch ended;
+    tess_latch judged, ended;
     tess_failure result; /* of the thread */
 };
 
@@ -64,7 +64,10 @@ static void *run_save(void *argument) {
 }
 
 static void join(tess_saver *saver) {
+    tess_latch_raise(&saver->judged);
     if (saver->threaded) pthread_join(saver->thread, NULL);
+    saver->save.judged = NULL;
+    tess_latch_destroy(&saver->judged);
     tess_latch_destroy(&saver->ended);
     saver->in_flight = false;
 }
@@ -76,6 +79,11 @@ static tess_status settle(tess_saver *saver, bool wait, bool *done) {
     /* If the transport fails the save stays in flight, so that a stuck disk cannot hold up the
      * report of it. */
     *done = false;
+    if (saver->save.opts.keep > 0 && !saver->asked) {
+        saver->asked = true;
+        TESS_TRY(tess_save_judge(&saver->save, control));
+        tess_latch_raise(&saver->judged);
+    }
     TESS_TRY(tess_together_poll(control, &saver->ended, wait, done, WAITING));
     if (!*done) return TESS_OK;
     join(saver);
@@ -143,11 +151,17 @@ tess_status tess_saver_start(tess_saver *saver, const tess_state_dict *state, co
         return tess_error_wrap(status, "saving %s", path ? path : "a checkpoint");
     }
     tess_latch_init(&saver->ended);
+    tess_latch_init(&saver->judged);
+    saver->save.judged = &saver->judged;
     saver->in_flight = true;
     saver->threaded = tess_io_thread_start(&saver->thread, run_save, saver) == TESS_OK;
-    /* The other ranks' threads are counting on this one's part. */
+    /* Without a thread this rank does its part now, so the others' threads must not wait. */
+    int32_t all_threaded = saver->threaded;
+    status = tess_control_all_reduce(control, &all_threaded, 1, TESS_I32, TESS_MIN, TESS_SAVING);
+    saver->asked = !all_threaded;
+    if (!all_threaded) tess_latch_raise(&saver->judged);
     if (!saver->threaded) run_save(saver);
-    return TESS_OK;
+    return status;
 }
 
 void tess_saver_release(tess_saver **handle) {

@@ -103,6 +103,7 @@ typedef struct pruning {
     int64_t number;  /* of the new checkpoint */
     tess_bytes line; /* of candidates: those of its line that are ours to remove, from itself on */
     int64_t count, next;
+    bool stalled;
 } pruning;
 
 static const candidate *candidate_at(const pruning *p, int64_t index) {
@@ -146,7 +147,7 @@ static tess_status list_line(void *user) {
         }
     }
     tess_series_trace(&series, own);
-    for (const tess_step *step = own; step; step = step->previous) {
+    for (const tess_step *step = p->stalled ? NULL : own; step; step = step->previous) {
         if (step != own && (step->kind != TESS_STEP_OURS || step->is_link)) continue;
         if (step->number > p->number) continue;
         const candidate c = {*step, tess_journal_deeds(p->control->context, step->id)};
@@ -192,8 +193,9 @@ static tess_status remove_rest(void *user) {
     return TESS_OK;
 }
 
-tess_status tess_series_prune(const tess_control *control, const char *path, int64_t keep) {
-    pruning p = {control, .number = tess_series_step(path)};
+tess_status tess_series_prune(const tess_control *control, const char *path, int64_t keep,
+                              bool stalled) {
+    pruning p = {control, .number = tess_series_step(path), .stalled = stalled};
     char *name;
     tess_status status;
     TESS_TRY_GOTO(tess_control_agree(control, tess_io_split(path, &p.folder, &name), 0, PRUNING));

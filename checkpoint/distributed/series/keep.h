@@ -12,7 +12,9 @@ tess_status tess_series_enter(const char *path, const tess_state_dict *state, bo
                               tess_manifest *manifest, char **aside);
 
 /* With the checkpoint at `path` durable: removes unfinished saves before it, and what its line has
- * before the last `keep` checkpoints that are whole and healthy. Collective over `control`. */
-tess_status tess_series_prune(const tess_control *control, const char *path, int64_t keep);
+ * before the last `keep` checkpoints that are whole and healthy; the latter unless rank 0 passes
+ * `stalled`. Collective over `control`. */
+tess_status tess_series_prune(const tess_control *control, const char *path, int64_t keep,
+                              bool stalled);
 
 #endif
