@@ -117,8 +117,10 @@ static void settings_are_stored_compared_and_restored(void **state) {
     assert_true(figure(&forgot, 5, "lr") == 1e-3);
     const char *const names[] = {"seq",          "lr",   "warmup", "decay-steps", "min-lr",
                                  "weight-decay", "clip", "dtype",  "data"};
-    for (int i = 0; i < 9; i++) expect_contains(forgot.err, text_of(" --%s is ", names[i]));
-    assert_null(strstr(strstr(forgot.err, "warning") + 1, "warning"));
+    expect_contains(forgot.err, "other settings:");
+    const char *warning = strstr(forgot.err, "other settings:");
+    warning = text_of("%.*s", (int)strcspn(warning, "\n"), warning);
+    for (int i = 0; i < 9; i++) expect_contains(warning, text_of(" --%s is ", names[i]));
 
     assert_null(strstr(train("--steps 0 --resume a --save c").err, "warning"));
     assert_string_equal(stored_settings("c/step-4"), stored_settings("a/step-4"));
