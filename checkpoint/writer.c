@@ -1,18 +1,18 @@
 /* tess_writer: collects the declarations and keeps the calls in order. */
 #include "checkpoint/format/format.h"
 
+#include "checkpoint/foreign/safetensors/safetensors.h"
 #include "checkpoint/format/text.h"
 #include "checkpoint/io/draft.h"
 #include "checkpoint/native/folder.h"
 #include "dtensor/core/util.h"
-#include <fcntl.h>
 #include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #define DEFAULT_FILE_BYTES INT64_C(5000000000)
+#define ONLY_CHECKPOINTS "only a checkpoint's folder is ever replaced, and this one holds '%s'"
 
 typedef enum stage { DECLARING, WRITING, PUBLISHED, FAILED } stage;
 
@@ -28,8 +28,8 @@ struct tess_writer {
     int64_t current, written; /* the first unfinished tensor, and its elements so far */
 };
 
-/* Whether an entry of a folder is a file that Tessera, transformers or PyTorch DCP saves there. */
-static bool belongs_to_checkpoint(int folder, const char *name) {
+/* Whether Tessera, transformers, PEFT or PyTorch DCP saves a file of this name in its folders. */
+static bool is_usual(const char *name) {
     static const char *const patterns[] = {"index.h5",
                                            "index-*.new",
                                            "index-*.del",
@@ -39,6 +39,7 @@ static bool belongs_to_checkpoint(int folder, const char *name) {
                                            "*.safetensors",
                                            "*.safetensors.index.json",
                                            "config.json",
+                                           "adapter_config.json",
                                            "generation_config.json",
                                            "tokenizer.json",
                                            "tokenizer_config.json",
@@ -54,37 +55,55 @@ static bool belongs_to_checkpoint(int folder, const char *name) {
                                            "chat_template.jinja",
                                            "chat_template.json",
                                            ".DS_Store"};
-    struct stat found;
-    if (fstatat(folder, name, &found, AT_SYMLINK_NOFOLLOW) != 0 || S_ISDIR(found.st_mode))
-        return false;
     for (size_t i = 0; i < TESS_COUNT_OF(patterns); i++) {
-        if (fnmatch(patterns[i], name, 0) == 0) return true;
+        if (fnmatch(patterns[i], name, FNM_PATHNAME) == 0) return true;
     }
     return false;
+}
+
+/* Fails if `name` in `root`, or anything below it, is neither usual nor one of the `copied`. */
+static tess_status check_entry(const char *root, const char *name, const json_t *copied) {
+    char *path = NULL;
+    tess_io_listing listing = {0};
+    struct stat found;
+    TESS_TRY(tess_io_join(root, name, &path));
+    const bool is_folder = lstat(path, &found) == 0 && S_ISDIR(found.st_mode);
+    tess_status status = is_folder ? tess_io_list(path, &listing) : TESS_OK;
+    if (status == TESS_OK && !listing.count &&
+        (is_folder || !(is_usual(name) || json_object_get(copied, name)))) {
+        status = TESS_FAIL(TESS_ERR_EXISTS, ONLY_CHECKPOINTS, name);
+    }
+    for (int64_t i = 0; i < listing.count && status == TESS_OK; i++) {
+        char *inner = NULL;
+        status = tess_io_join(name, listing.names[i], &inner);
+        if (status == TESS_OK) status = check_entry(root, inner, copied);
+        free(inner);
+    }
+    tess_io_listing_free(&listing);
+    free(path);
+    return status;
 }
 
 /* Replacing a folder deletes all that is in it, so it must be a checkpoint and nothing else. */
 static tess_status check_folder(const char *path, bool overwrite) {
     tess_io_listing listing = {0};
     TESS_TRY(tess_io_list(path, &listing));
-    const char *stranger = NULL;
-    bool checkpoint = false;
-    const int folder = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
-    for (int64_t i = 0; i < listing.count; i++) {
-        const char *name = listing.names[i];
-        if (!belongs_to_checkpoint(folder, name)) stranger = name;
-        checkpoint |= strcmp(name, "index.h5") == 0 || tess_ends_with(name, ".safetensors") ||
-                      tess_ends_with(name, ".distcp");
-    }
-    if (folder >= 0) close(folder);
     tess_status status = TESS_OK;
-    if (listing.count && !overwrite) {
-        status = TESS_FAIL(TESS_ERR_EXISTS, "it already exists");
-    } else if (listing.count && (stranger || !checkpoint)) {
-        status = TESS_FAIL(TESS_ERR_EXISTS,
-                           "only a checkpoint's folder is ever replaced, and this one holds '%s'",
-                           stranger ? stranger : listing.names[0]);
+    if (listing.count && !overwrite) status = TESS_FAIL(TESS_ERR_EXISTS, "it already exists");
+    json_t *copied = NULL;
+    bool checkpoint = listing.count == 0;
+    for (int64_t i = 0; i < listing.count && status == TESS_OK; i++) {
+        const char *name = listing.names[i];
+        const bool safetensors = tess_ends_with(name, ".safetensors");
+        if (safetensors && !copied) copied = tess_safetensors_copied_files(path, name);
+        checkpoint |=
+            safetensors || strcmp(name, "index.h5") == 0 || tess_ends_with(name, ".distcp");
     }
+    for (int64_t i = 0; i < listing.count && status == TESS_OK; i++)
+        status = check_entry(path, listing.names[i], copied);
+    if (status == TESS_OK && !checkpoint)
+        status = TESS_FAIL(TESS_ERR_EXISTS, ONLY_CHECKPOINTS, listing.names[0]);
+    json_decref(copied);
     tess_io_listing_free(&listing);
     return status;
 }
@@ -122,6 +141,11 @@ static tess_status check_destination(tess_writer *writer) {
     return TESS_FAIL(TESS_ERR_EXISTS, "it already exists");
 }
 
+static bool is_hugging_face_folder(const tess_write_plan *plan) {
+    return plan->catalog.info.format == TESS_FORMAT_SAFETENSORS &&
+           !tess_ends_with(plan->path, ".safetensors");
+}
+
 static tess_status configure(tess_writer *writer, const char *path, const tess_writer_opts *opts) {
     tess_write_plan *plan = &writer->plan;
     switch (opts->format) {
@@ -146,7 +170,10 @@ static tess_status configure(tess_writer *writer, const char *path, const tess_w
     plan->overwrite = opts->overwrite != 0;
     plan->skip_sync = opts->skip_sync != 0;
     plan->max_file_bytes = opts->max_file_bytes ? opts->max_file_bytes : DEFAULT_FILE_BYTES;
+    plan->adapter = opts->adapter != 0;
     plan->catalog.info.format = opts->format;
+    if (plan->adapter && !is_hugging_face_folder(plan))
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "adapters for PEFT are a folder of safetensors");
     plan->catalog.info.rank_count = 1;
     if (opts->format == TESS_FORMAT_SHARDED) {
         TESS_TRY(tess_catalog_set_mesh(&plan->catalog, &opts->mesh, opts->axis_names));
@@ -170,8 +197,11 @@ void tess_writer_release(tess_writer **writer) {
     if (!writer || !*writer) return;
     tess_writer *w = *writer;
     if (w->state) w->format->close(w->state);
-    for (int64_t i = 0; i < w->plan.file_count; i++) free(w->plan.files[i]);
-    free((void *)w->plan.files);
+    for (int64_t i = 0; i < w->plan.file_count; i++) {
+        free(w->plan.files[i].path);
+        free(w->plan.files[i].name);
+    }
+    free(w->plan.files);
     free(w->plan.placements);
     tess_draft_close(&w->draft);
     free(w->path);
@@ -228,19 +258,29 @@ tess_status tess_writer_add_value(tess_writer *writer, const char *name, int64_t
     return tess_catalog_add_value(&writer->plan.catalog, name, rank, value);
 }
 
-tess_status tess_writer_add_file(tess_writer *writer, const char *source_path) {
+tess_status tess_writer_add_file_as(tess_writer *writer, const char *source_path,
+                                    const char *name) {
     TESS_TRY(expect_stage(writer, DECLARING));
     TESS_REQUIRE(source_path);
+    TESS_REQUIRE(name);
     tess_write_plan *plan = &writer->plan;
-    if (plan->catalog.info.format != TESS_FORMAT_SAFETENSORS ||
-        tess_ends_with(plan->path, ".safetensors")) {
+    if (!is_hugging_face_folder(plan)) {
         return TESS_FAIL(TESS_ERR_ARGUMENT, "%s: only a Hugging Face folder takes other files",
                          plan->path);
     }
     TESS_TRY(TESS_RESERVE(plan->files, writer->file_capacity, plan->file_count + 1));
-    TESS_TRY(tess_string_copy(source_path, &plan->files[plan->file_count]));
-    plan->file_count++;
-    return TESS_OK;
+    tess_side_file file = {.is_usual = is_usual(name)};
+    tess_status status = tess_string_copy(source_path, &file.path);
+    if (status == TESS_OK) status = tess_string_copy(name, &file.name);
+    if (status == TESS_OK) plan->files[plan->file_count++] = file;
+    if (status != TESS_OK) free(file.path);
+    return status;
+}
+
+tess_status tess_writer_add_file(tess_writer *writer, const char *source_path) {
+    TESS_REQUIRE(source_path);
+    const char *slash = strrchr(source_path, '/');
+    return tess_writer_add_file_as(writer, source_path, slash ? slash + 1 : source_path);
 }
 
 /* The tensor that the next elements belong to; NULL when all are written. */

@@ -55,14 +55,20 @@ tess_status tess_reader_check(tess_reader *reader, const char *name, const tess_
  * Parts are runs of files, so all of them together open each file about once. */
 tess_status tess_reader_check_part(tess_reader *reader, bool payload, int32_t part, int32_t parts);
 
+/* A file to copy into a folder. The folder records those of unusual names, to be replaceable. */
+typedef struct tess_side_file {
+    char *path, *name;
+    bool is_usual;
+} tess_side_file;
+
 /* What a writer was told. It outlives the format's state. */
 typedef struct tess_write_plan {
     const char *path;
-    bool overwrite, skip_sync;
+    bool overwrite, skip_sync, adapter;
     int64_t max_file_bytes;
     tess_catalog catalog; /* sealed; its info has the format, the mesh and rank_count */
     tess_placement (*placements)[TESS_MAX_AXES]; /* of each tensor */
-    char **files;                                /* paths to copy */
+    tess_side_file *files;
     int64_t file_count;
     const struct tess_manifest *identity; /* if not NULL, it has the id and the history to write */
 } tess_write_plan;

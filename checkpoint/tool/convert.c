@@ -1,4 +1,4 @@
-#include "tool.h"
+#include "convert.h"
 
 #include <fnmatch.h>
 #include <limits.h>
@@ -9,18 +9,6 @@
 #include <unistd.h>
 
 #define WRITER_BYTES (17 * MIB) /* its queue of writes */
-
-typedef struct conversion {
-    options *opts;
-    tess_reader *reader;
-    tess_writer *writer;
-    tensor_list tensors;
-    char **names; /* of those tensors in the output */
-    plan *plan;
-    char *buffer;
-    int64_t buffer_bytes, written_bytes;
-    progress bar;
-} conversion;
 
 static volatile sig_atomic_t interrupted;
 
@@ -44,12 +32,12 @@ static tess_status check_interruption(void) {
     return interrupted ? FAIL(TESS_ERR_STATE, "interrupted; nothing was written") : TESS_OK;
 }
 
-static bool is_folder(const char *path) {
+bool is_folder(const char *path) {
     struct stat found;
     return stat(path, &found) == 0 && S_ISDIR(found.st_mode);
 }
 
-static bool is_or_holds(const char *outer, const char *inner) {
+bool is_or_holds(const char *outer, const char *inner) {
     char from[PATH_MAX], to[PATH_MAX];
     if (!realpath(inner, from) || !realpath(outer, to)) return false;
     const size_t length = strlen(to);
@@ -86,59 +74,94 @@ static tess_status check_apart(const conversion *c) {
         access(destination, F_OK) == 0) {
         TRY(holds_payload(c, destination, &clash));
     }
+    if (c->opts->merge && is_or_holds(destination, c->opts->merge)) {
+        source = c->opts->merge;
+        clash = true;
+    }
     if (!clash) return TESS_OK;
     return FAIL(TESS_ERR_EXISTS, "writing %s would destroy the source %s", destination, source);
 }
 
-/* Integers stay, and so does an optimizer's step count, which PyTorch keeps as a float. */
-static tess_dtype output_dtype(const options *opts, const tess_stored_tensor *tensor) {
-    const bool is_step = fnmatch("optim/*/step", tensor->name, 0) == 0;
-    return opts->dtype && tess_dtype_is_float(tensor->dtype) && !is_step ? opts->dtype
-                                                                         : tensor->dtype;
+tess_status add_output(conversion *c, const char *name, view *tensor) {
+    if (c->output_count == c->output_room) {
+        c->output_room = 2 * c->output_room + 64;
+        output *larger = reallocarray(c->outputs, (size_t)c->output_room, sizeof *larger);
+        if (!larger) return FAIL(TESS_ERR_MEMORY, "out of memory");
+        c->outputs = larger;
+    }
+    output *added = &c->outputs[c->output_count++];
+    *added = (output){strdup(name), tensor};
+    return added->name ? TESS_OK : FAIL(TESS_ERR_MEMORY, "out of memory");
 }
 
-static tess_status declare_tensor(conversion *c, const tess_stored_tensor *tensor, char **name) {
-    const char *first = selected_name(c->opts, tensor);
-    TRY(apply_renames(c->opts, first, true, name));
-    tess_layout layout = {.shape = tensor->shape};
-    plan_place(c->plan, *name, &layout);
-    TRY(tess_writer_add_tensor(c->writer, *name, output_dtype(c->opts, tensor), &layout));
-    for (int32_t i = 0; i < tensor->alias_count; i++) {
-        if (tensor->aliases[i] == first || !is_selected(c->opts, tensor->aliases[i])) continue;
-        char *alias = NULL;
-        TRY(apply_renames(c->opts, tensor->aliases[i], true, &alias));
-        const tess_status status = tess_writer_add_alias(c->writer, alias, *name);
-        free(alias);
+/* A stored tensor under its selected names, with its scales applied and its adapter merged. */
+static tess_status take_tensor(conversion *c, const tess_stored_tensor *stored) {
+    view *tensor = NULL;
+    TRY(view_stored(c, c->reader, stored, &tensor));
+    TRY(dequantise(c, stored, &tensor));
+    if (!tensor) return TESS_OK;
+    TRY(merge_adapter(c, stored, &tensor));
+    tensor->is_step = fnmatch("optim/*/step", stored->name, 0) == 0;
+    for (int32_t i = 0; i <= stored->alias_count; i++) {
+        if (!is_selected(c->opts, name_at(stored, i))) continue;
+        char *name = NULL;
+        tess_status status = apply_renames(c->opts, name_at(stored, i), true, &name);
+        if (status == TESS_OK) status = add_output(c, name, tensor);
+        free(name);
         TRY(status);
     }
     return TESS_OK;
 }
 
-static tess_status declare_given_config(conversion *c) {
-    char path[PATH_MAX + 16], *text = NULL;
-    snprintf(path, sizeof path, "%s%s", c->opts->config,
-             is_folder(c->opts->config) ? "/config.json" : "");
-    TRY(tess_error_wrap(tess_file_read_text(path, &text), "--config"));
-    const tess_value value = {
-        .kind = TESS_VALUE_STRING, .data = text, .bytes = (int64_t)strlen(text)};
-    const tess_status status = tess_writer_add_value(c->writer, "config", TESS_EVERY_RANK, &value);
-    free(text);
-    return status;
+static tess_status choose_outputs(conversion *c) {
+    TRY(read_configs(c));
+    TRY(survey_quantisation(c));
+    TRY(open_adapters(c));
+    for (int64_t i = 0; i < c->tensors.count; i++) TRY(take_tensor(c, c->tensors.items[i]));
+    TRY(reshape_outputs(c));
+    TRY(settle_config(c));
+    return c->opts->writer.adapter ? prepare_for_peft(c) : TESS_OK;
+}
+
+/* Integers stay, and so does an optimizer's step count, which PyTorch keeps as a float. */
+static tess_dtype output_dtype(const options *opts, const view *tensor) {
+    return opts->dtype && tess_dtype_is_float(tensor->dtype) && !tensor->is_step ? opts->dtype
+                                                                                 : tensor->dtype;
+}
+
+static tess_status declare_tensor(conversion *c, const output *out) {
+    view *tensor = out->tensor;
+    if (tensor->name) return tess_writer_add_alias(c->writer, out->name, tensor->name);
+    tensor->name = out->name;
+    tess_layout layout = {.shape = tensor->shape};
+    plan_place(c->plan, out->name, &layout);
+    const tess_dtype dtype = output_dtype(c->opts, tensor);
+    TRY(tess_writer_add_tensor(c->writer, out->name, dtype, &layout));
+    c->written_count++;
+    if (!__builtin_add_overflow(c->written_bytes,
+                                tess_shape_numel(&tensor->shape) * (int64_t)tess_dtype_bytes(dtype),
+                                &c->written_bytes)) {
+        return TESS_OK;
+    }
+    return FAIL(TESS_ERR_ARGUMENT, "the tensors are too large for any file");
 }
 
 static tess_status declare_values(conversion *c) {
-    bool has_config = c->opts->config != NULL;
-    if (has_config) TRY(declare_given_config(c));
+    bool has_config = c->config != NULL;
+    if (has_config) {
+        const tess_value text = {TESS_VALUE_STRING, .data = c->config,
+                                 .bytes = (int64_t)strlen(c->config)};
+        TRY(tess_writer_add_value(c->writer, "config", TESS_EVERY_RANK, &text));
+    }
     const tess_stored_value *value;
-    for (int64_t i = 0; (value = tess_reader_value(c->reader, i)); i++) {
+    for (int64_t i = 0; !c->opts->writer.adapter && (value = tess_reader_value(c->reader, i));
+         i++) {
         if (!is_selected(c->opts, value->name)) continue;
         char *name = NULL;
-        TRY(apply_renames(c->opts, value->name, false, &name));
-        const bool is_config = strcmp(name, "config") == 0;
-        const tess_status status =
-            is_config && c->opts->config
-                ? TESS_OK
-                : tess_writer_add_value(c->writer, name, value->rank, &value->value);
+        tess_status status = apply_renames(c->opts, value->name, false, &name);
+        const bool is_config = status == TESS_OK && strcmp(name, "config") == 0;
+        if (status == TESS_OK && !(is_config && c->config))
+            status = tess_writer_add_value(c->writer, name, value->rank, &value->value);
         has_config |=
             is_config && value->value.kind == TESS_VALUE_STRING && value->rank == TESS_EVERY_RANK;
         free(name);
@@ -147,30 +170,6 @@ static tess_status declare_values(conversion *c) {
     if (!has_config && writes_hugging_face_folder(c->opts)) {
         complain("warning: the source has no config, so the folder gets no config.json and "
                  "transformers cannot load it alone; --config DIR supplies one");
-    }
-    return TESS_OK;
-}
-
-static tess_status declare_tokenizer(conversion *c) {
-    static const char *const names[] = {"tokenizer.json",
-                                        "tokenizer_config.json",
-                                        "tokenizer.model",
-                                        "special_tokens_map.json",
-                                        "added_tokens.json",
-                                        "vocab.json",
-                                        "vocab.txt",
-                                        "merges.txt",
-                                        "spiece.model",
-                                        "sentencepiece.bpe.model",
-                                        "chat_template.jinja",
-                                        "chat_template.json",
-                                        "generation_config.json"};
-    const char *folder = c->opts->config ? c->opts->config : c->opts->paths[0];
-    for (size_t i = 0; i < COUNT_OF(names) && writes_hugging_face_folder(c->opts); i++) {
-        char path[PATH_MAX + 32];
-        struct stat found;
-        snprintf(path, sizeof path, "%s/%s", folder, names[i]);
-        if (stat(path, &found) == 0) TRY(tess_writer_add_file(c->writer, path));
     }
     return TESS_OK;
 }
@@ -184,34 +183,37 @@ static tess_status declare(conversion *c) {
     }
     TRY(status);
     TRY(plan_create(opts, &c->plan));
-    TRY(NEW(c->names, c->tensors.count));
-    for (int64_t i = 0; i < c->tensors.count; i++)
-        TRY(declare_tensor(c, c->tensors.items[i], &c->names[i]));
+    TRY(choose_outputs(c));
+    for (int64_t i = 0; i < c->output_count; i++) TRY(declare_tensor(c, &c->outputs[i]));
     TRY(declare_values(c));
-    TRY(declare_tokenizer(c));
     TRY(check_filters_used(opts));
-    if (c->tensors.count == 0 && tess_reader_info(c->reader)->tensor_count > 0) {
+    if (c->output_count == 0 && tess_reader_info(c->reader)->tensor_count > 0) {
         return FAIL(TESS_ERR_NOT_FOUND, "the filters leave no tensor");
     }
-    return plan_check_used(c->plan);
+    TRY(plan_check_used(c->plan));
+    return declare_side_files(c);
 }
 
-static tess_status copy_tensor(conversion *c, const tess_stored_tensor *tensor, const char *name) {
+static tess_status copy_tensor(conversion *c, const view *tensor) {
     const tess_dtype dtype = output_dtype(c->opts, tensor);
     const int64_t numel = tess_shape_numel(&tensor->shape),
                   item_bytes = (int64_t)tess_dtype_bytes(dtype);
-    int64_t step = c->buffer_bytes / item_bytes;
+    int64_t step = c->buffer_bytes / view_element_bytes(tensor, dtype), overflows = 0;
     /* Whole rows keep each read to one box. */
     const int64_t row = numel && tensor->shape.ndim ? numel / tensor->shape.dims[0] : 1;
     if (step > row) step -= step % row;
     for (int64_t begin = 0; begin < numel; begin += step) {
         const int64_t count = smaller(step, numel - begin);
         TRY(check_interruption());
-        TRY(tess_reader_read_range(c->reader, tensor->name, dtype, begin, count, c->buffer));
-        TRY(tess_writer_append(c->writer, name, c->buffer, count));
-        c->written_bytes += count * item_bytes;
-        progress_add(&c->bar, count * (int64_t)tess_dtype_bytes(tensor->dtype));
+        TRY(view_cast_range(tensor, dtype, begin, count, c->buffer, &overflows));
+        TRY(tess_writer_append(c->writer, tensor->name, c->buffer, count));
+        progress_add(&c->bar, count * item_bytes);
     }
+    if (!overflows) return TESS_OK;
+    progress_hide(&c->bar);
+    complain("warning: '%s': %s too large for %s became %s", tensor->name,
+             format_count(overflows, "finite value").text, tess_dtype_name(dtype),
+             dtype == TESS_F8_E4M3 ? "NaN" : "infinite");
     return TESS_OK;
 }
 
@@ -223,12 +225,15 @@ static tess_status convert(conversion *c) {
     TRY(check_skipped(opts, c->reader, opts->paths[0]));
     TRY(declare(c));
     catch_signals();
-    c->bar = progress_start(opts, c->tensors.bytes);
+    c->bar = progress_start(opts, c->written_bytes);
     TRY(tess_writer_begin(c->writer));
-    TRY(buffer_size(opts, 1, WRITER_BYTES, wants_large_reads(c->reader), &c->buffer_bytes));
-    TRY(NEW(c->buffer, c->buffer_bytes));
-    for (int64_t i = 0; i < c->tensors.count; i++)
-        TRY(copy_tensor(c, c->tensors.items[i], c->names[i]));
+    const bool large = wants_large_reads(c->reader) || c->transposes;
+    const int64_t reserved = WRITER_BYTES + (c->adapters ? ADAPTER_BYTES : 0);
+    TRY(buffer_size(opts, 1, reserved, large, &c->buffer_bytes));
+    TRY(NEW(c->buffer, c->buffer_bytes + 4));
+    for (const output *out = c->outputs; out < c->outputs + c->output_count; out++) {
+        if (out->tensor->name == out->name) TRY(copy_tensor(c, out->tensor));
+    }
     TRY(check_interruption());
     return tess_writer_publish(c->writer);
 }
@@ -239,13 +244,18 @@ tess_status run_convert(options *opts) {
     const double seconds = progress_hide(&c.bar);
     if (status == TESS_OK && !opts->quiet) {
         put_escaped(stdout, opts->paths[1]);
-        printf(": wrote %s, %s, in %.1f s\n", format_count(c.tensors.count, "tensor").text,
+        printf(": wrote %s, %s, in %.1f s\n", format_count(c.written_count, "tensor").text,
                format_bytes(c.written_bytes).text, seconds);
     }
     tess_writer_release(&c.writer);
     tess_reader_release(&c.reader);
-    for (int64_t i = 0; c.names && i < c.tensors.count; i++) free(c.names[i]);
-    free((void *)c.names);
+    close_adapters(c.adapters);
+    for (int64_t i = 0; i < c.output_count; i++) free(c.outputs[i].name);
+    free(c.outputs);
+    views_release(c.views);
+    json_decref(c.stored_config);
+    json_decref(c.given_config);
+    free(c.config);
     free((void *)c.tensors.items);
     free(c.buffer);
     plan_release(c.plan);

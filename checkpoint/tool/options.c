@@ -38,11 +38,14 @@ static tess_status parse_tolerance(const char *text, void *field) {
 }
 
 static tess_status parse_format(const char *text, void *field) {
-    tess_format *format = field;
+    tess_writer_opts *writer = field;
+    tess_format *format = &writer->format;
+    writer->adapter = strcmp(text, "peft") == 0;
+    if (writer->adapter) text = "safetensors";
     for (*format = TESS_FORMAT_SHARDED; *format <= TESS_FORMAT_SAFETENSORS; ++*format) {
         if (strcmp(text, tess_format_name(*format)) == 0) return TESS_OK;
     }
-    return USAGE("'%s' is not sharded, full or safetensors", text);
+    return USAGE("'%s' is not sharded, full, safetensors or peft", text);
 }
 
 tess_status parse_float_dtype(const char *text, tess_dtype *dtype) {
@@ -108,6 +111,22 @@ static tess_status add_rename(const char *text, void *all) {
     return strchr(text, '=') ? add_filter(all, RENAME, text) : USAGE("'%s' is not OLD=NEW", text);
 }
 
+static tess_status add_split(const char *text, void *all) {
+    fusion unused;
+    TRY(fusion_parse(SPLIT, text, &unused));
+    return add_filter(all, SPLIT, text);
+}
+
+static tess_status add_join(const char *text, void *all) {
+    fusion unused;
+    TRY(fusion_parse(JOIN, text, &unused));
+    return add_filter(all, JOIN, text);
+}
+
+static tess_status add_transpose(const char *text, void *all) {
+    return add_filter(all, TRANSPOSE, text);
+}
+
 #define FOR(name) (1U << (name))
 #define READERS (FOR(INSPECT) | FOR(VERIFY) | FOR(DIFF) | FOR(CONVERT))
 #define AT(field) offsetof(options, field)
@@ -116,7 +135,7 @@ static tess_status add_rename(const char *text, void *all) {
 // clang-format off
 static const flag flags[] = {
     {"json", SWITCH, AT(json), "", NULL, NULL, READERS & ~FOR(CONVERT)},
-    {"to", CUSTOM, AT(writer.format), "FORMAT", NULL, NULL, FOR(CONVERT), parse_format},
+    {"to", CUSTOM, AT(writer), "FORMAT", NULL, NULL, FOR(CONVERT), parse_format},
     {.name = "All commands but index"},
     {"only", CUSTOM, ALL, "GROUP", NULL, "keep the names under GROUP/, such as model",
      READERS, add_only},
@@ -142,10 +161,18 @@ static const flag flags[] = {
     {"dtype", CUSTOM, ALL, "TYPE|source", NULL,
      "cast floats: f32, bf16, f16, f64, f8_e4m3, f8_e5m2, or as in --config",
      FOR(CONVERT), parse_dtype},
-    {"rename", CUSTOM, ALL, "OLD=NEW", NULL, "replace a prefix of the names; may be repeated",
-     FOR(CONVERT), add_rename},
+    {"rename", CUSTOM, ALL, "OLD=NEW", NULL,
+     "replace a prefix of the names; *OLD=NEW and _wrapper.= apply anywhere", FOR(CONVERT), add_rename},
+    {"split", CUSTOM, ALL, "RULE", NULL, "such as qkv_proj=q_proj:4,k_proj,v_proj[@DIM[/GROUPS]]",
+     FOR(CONVERT), add_split},
+    {"join", CUSTOM, ALL, "RULE", NULL, "such as gate_proj,up_proj=gate_up_proj[@DIM[/GROUPS]]",
+     FOR(CONVERT), add_join},
+    {"transpose", CUSTOM, ALL, "PATTERN", NULL, "swap the last two dimensions of what matches",
+     FOR(CONVERT), add_transpose},
+    {"merge", TEXT, AT(merge), "ADAPTERS", NULL,
+     "add LoRA adapters, from a checkpoint or a PEFT folder, to the weights", FOR(CONVERT)},
     {"config", TEXT, AT(config), "DIR", NULL,
-     "take config.json and the tokenizer files from this folder", FOR(CONVERT)},
+     "take config.json, the tokenizer and other side files from this folder", FOR(CONVERT)},
     {"max-file-size", CUSTOM, AT(writer.max_file_bytes), "SIZE", NULL,
      "of each file in a Hugging Face folder [5GB]", FOR(CONVERT), parse_size},
     {"mesh", CUSTOM, ALL, "dp=2,tp=2", NULL, "pre-split a sharded checkpoint for this mesh",
@@ -162,7 +189,8 @@ void print_help(void) {
     puts("usage: tessera inspect CKPT [--stats] [--shards NAME] [--json]\n"
          "       tessera verify CKPT [--json]\n"
          "       tessera diff A B [--atol X] [--rtol X] [--ignore-values] [--json]\n"
-         "       tessera convert SRC DST --to sharded|full|safetensors [--only model] [options]\n"
+         "       tessera convert SRC DST --to sharded|full|safetensors|peft [--only model] "
+         "[options]\n"
          "       tessera index CKPT\n"
          "\n"
          "  inspect  lists tensors, small values and the saved mesh\n"
@@ -192,6 +220,8 @@ static tess_status finish(options *opts) {
     }
     if (writer->format == NO_FORMAT)
         return USAGE("convert needs --to sharded, --to full or --to safetensors");
+    if (writer->adapter && (opts->merge || writer->max_file_bytes))
+        return USAGE("--to peft takes neither --merge nor --max-file-size");
     if (opts->plan && !writer->mesh.ndim) return USAGE("--plan needs --mesh");
     if (writer->mesh.ndim && writer->format != TESS_FORMAT_SHARDED)
         return USAGE("--mesh needs --to sharded");

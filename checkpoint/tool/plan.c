@@ -102,14 +102,8 @@ tess_status plan_create(const options *opts, plan **out) {
 }
 
 void plan_place(plan *p, const char *name, tess_layout *layout) {
-    /* optim/X/exp_avg is cut like model/X. */
-    char parameter[TESS_FILE_MAX_NAME_BYTES + 1] = "";
-    const char *key = strrchr(name, '/');
-    if (strncmp(name, "optim/", 6) == 0 && key > name + 5) {
-        snprintf(parameter, sizeof parameter, "model/%.*s", (int)(key - name - 6), name + 6);
-    }
     for (rule *r = p->rules; r < p->rules + p->count; r++) {
-        if (!matches(r->pattern, name) && !(*parameter && matches(r->pattern, parameter))) continue;
+        if (!matches_parameter(r->pattern, name)) continue;
         r->used = true;
         if (layout->shape.ndim > 0) memcpy(layout->placements, r->placements, sizeof r->placements);
         return;

@@ -14,6 +14,15 @@ bool matches(const char *pattern, const char *name) {
            fnmatch(pattern, short_name(name), 0) == 0;
 }
 
+bool matches_parameter(const char *pattern, const char *name) {
+    if (matches(pattern, name)) return true;
+    const char *key = strrchr(name, '/');
+    if (!starts_with(name, "optim/") || key <= name + 5) return false;
+    name_text parameter;
+    snprintf(parameter.text, sizeof parameter.text, "model/%.*s", (int)(key - name - 6), name + 6);
+    return matches(pattern, parameter.text);
+}
+
 static bool is_under(const char *group, const char *name) {
     size_t length = strlen(group);
     length -= group[length - 1] == '/';
@@ -23,7 +32,7 @@ static bool is_under(const char *group, const char *name) {
 bool is_selected(options *opts, const char *name) {
     bool given[RENAME] = {false}, hit[RENAME] = {false};
     for (filter *f = opts->filters; f < opts->filters + opts->filter_count; f++) {
-        if (f->kind == RENAME) continue;
+        if (f->kind >= RENAME) continue;
         given[f->kind] = true;
         if (f->kind == ONLY ? is_under(f->text, name) : matches(f->text, name))
             hit[f->kind] = f->used = true;
@@ -45,6 +54,33 @@ const char *selected_name(options *opts, const tess_stored_tensor *tensor) {
     return first;
 }
 
+/* The OLD of a rename that applies anywhere: "*OLD=NEW", or "_wrapper.=". Otherwise NULL. */
+static const char *inner_pattern(const filter *f) {
+    const char *equals = f->kind == RENAME ? strchr(f->text, '=') : NULL;
+    if (equals && f->text[0] == '*' && equals > f->text + 1) return f->text + 1;
+    return equals && f->text[0] == '_' && equals[-1] == '.' && !equals[1] ? f->text : NULL;
+}
+
+static tess_status rename_inside(filter *f, const char *old, char **name) {
+    const size_t length = strcspn(old, "=");
+    const char *replacement = old + length + 1;
+    for (size_t at = 0; (*name)[at];) {
+        const bool begins = at == 0 || strchr("./", (*name)[at - 1]) || strchr("./", *old);
+        if (!begins || strncmp(*name + at, old, length) != 0) {
+            at++;
+            continue;
+        }
+        char *changed = NULL;
+        if (asprintf(&changed, "%.*s%s%s", (int)at, *name, replacement, *name + at + length) < 0)
+            return FAIL(TESS_ERR_MEMORY, "out of memory");
+        free(*name);
+        *name = changed;
+        at += strlen(replacement);
+        f->used = true;
+    }
+    return TESS_OK;
+}
+
 tess_status apply_renames(options *opts, const char *name, bool is_tensor, char **renamed) {
     const char *start = name, *rest = name, *replacement = "";
     for (filter *f = opts->filters; f < opts->filters + opts->filter_count; f++) {
@@ -58,14 +94,19 @@ tess_status apply_renames(options *opts, const char *name, bool is_tensor, char 
         f->used = true;
         break;
     }
-    if (asprintf(renamed, "%.*s%s%s", (int)(start - name), name, replacement, rest) >= 0)
-        return TESS_OK;
-    *renamed = NULL;
-    return FAIL(TESS_ERR_MEMORY, "out of memory");
+    if (asprintf(renamed, "%.*s%s%s", (int)(start - name), name, replacement, rest) < 0) {
+        *renamed = NULL;
+        return FAIL(TESS_ERR_MEMORY, "out of memory");
+    }
+    for (filter *f = opts->filters; f < opts->filters + opts->filter_count; f++) {
+        if (inner_pattern(f)) TRY(rename_inside(f, inner_pattern(f), renamed));
+    }
+    return TESS_OK;
 }
 
 tess_status check_filters_used(const options *opts) {
-    static const char *const names[] = {"only", "include", "exclude", "rename"};
+    static const char *const names[] = {"only",  "include", "exclude",  "rename",
+                                        "split", "join",    "transpose"};
     for (const filter *f = opts->filters; f < opts->filters + opts->filter_count; f++) {
         if (f->used) continue;
         if (f->kind != EXCLUDE) {

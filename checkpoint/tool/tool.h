@@ -5,6 +5,8 @@
 #include <inttypes.h>
 #include <jansson.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <tessera/files.h>
 
 enum { EXIT_USAGE = 2 };
@@ -25,6 +27,15 @@ enum { EXIT_USAGE = 2 };
          ? TESS_OK                                                                                 \
          : FAIL(TESS_ERR_MEMORY, "out of memory"))
 
+static inline bool starts_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+static inline bool ends_with(const char *text, const char *suffix) {
+    const size_t length = strlen(text), tail = strlen(suffix);
+    return length >= tail && strcmp(text + length - tail, suffix) == 0;
+}
+
 static inline int64_t smaller(int64_t a, int64_t b) {
     return a < b ? a : b;
 }
@@ -33,7 +44,7 @@ static inline int64_t smaller(int64_t a, int64_t b) {
 
 typedef enum command { INSPECT, VERIFY, DIFF, CONVERT, INDEX } command;
 
-typedef enum filter_kind { ONLY, INCLUDE, EXCLUDE, RENAME } filter_kind;
+typedef enum filter_kind { ONLY, INCLUDE, EXCLUDE, RENAME, SPLIT, JOIN, TRANSPOSE } filter_kind;
 
 typedef struct filter {
     filter_kind kind;
@@ -57,7 +68,7 @@ typedef struct options {
     char *axis_names[TESS_MAX_AXES];
     tess_dtype dtype;
     bool source_dtype;
-    const char *config, *plan;
+    const char *config, *plan, *merge;
     bool quiet, force, no_sync;
 } options;
 
@@ -79,6 +90,8 @@ const char *selected_name(options *opts, const tess_stored_tensor *tensor);
 /* Name number `index` of a tensor: its own is 0, and its aliases follow. */
 const char *name_at(const tess_stored_tensor *tensor, int32_t index);
 bool matches(const char *pattern, const char *name);
+/* Whether the pattern matches the name, or model/X where that is optim/X/<state>. */
+bool matches_parameter(const char *pattern, const char *name);
 /* The new name, for free(). */
 tess_status apply_renames(options *opts, const char *name, bool is_tensor, char **renamed);
 /* Fails if a filter has matched nothing so far; an idle --exclude is only a warning. */
@@ -94,6 +107,25 @@ tess_status select_tensors(options *opts, const tess_reader *reader, tensor_list
 
 /* Fails if a selected tensor or a damaged value cannot be read, and warns of lesser things. */
 tess_status check_skipped(options *opts, const tess_reader *reader, const char *path);
+
+/* rule.c: the argument of --split or --join. */
+
+enum { MAX_PARTS = 64 };
+
+typedef struct fusion {
+    char text[4 * TESS_FILE_MAX_NAME_BYTES];
+    const char *whole, *parts[MAX_PARTS]; /* patterns, in `text` */
+    int64_t shares[MAX_PARTS], groups;
+    int count, dim;
+} fusion;
+
+typedef struct name_text {
+    char text[2 * TESS_FILE_MAX_NAME_BYTES];
+} name_text;
+
+tess_status fusion_parse(filter_kind kind, const char *text, fusion *f);
+/* If `from` matches a run of whole components of `name`, puts `to` in its place. */
+bool substitute(const char *name, const char *from, const char *to, name_text *out);
 
 /* plan.c: how convert cuts tensors over a mesh. */
 

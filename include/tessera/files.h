@@ -163,6 +163,8 @@ typedef struct tess_writer_opts {
         skip_sync; /* non-zero: publishing does not wait for the payload to reach the disk, so a
                       power failure soon after may damage it; refused together with `overwrite` */
     int32_t reserved;
+    int64_t adapter; /* non-zero: the Hugging Face folder is PEFT's, with the value "config" in
+                        adapter_config.json and all tensors in adapter_model.safetensors */
 } tess_writer_opts;
 #define TESS_WRITER_OPTS(...) TESS_SIZED(tess_writer_opts, __VA_ARGS__)
 
@@ -190,6 +192,10 @@ TESS_API tess_status tess_writer_add_value(tess_writer *writer, const char *name
 
 /* Declares a file, such as a tokenizer, to copy into a Hugging Face folder under its own name. */
 TESS_API tess_status tess_writer_add_file(tess_writer *writer, const char *source_path);
+
+/* The same under `name`, a path inside the folder. */
+TESS_API tess_status tess_writer_add_file_as(tess_writer *writer, const char *source_path,
+                                             const char *name);
 
 /* Ends the declarations, checks them against each other, and lays out the files. */
 TESS_API tess_status tess_writer_begin(tess_writer *writer);

@@ -22,9 +22,12 @@ endif()
 tess_add_suite(formats OFFLINE LIBRARIES formats_support formats_fuzz_targets
                SOURCES dcp.c hdf5.c hostile.c main.c pickle.c safetensors.c text.c writer.c)
 
-tess_add_suite(formats_tool OFFLINE SOURCES tool.c LIBRARIES formats_support)
-target_compile_definitions(test_formats_tool_objects PRIVATE TOOL="$<TARGET_FILE:tessera_tool>")
-add_dependencies(test_formats_tool tessera_tool)
+add_library(formats_command STATIC command.c)
+target_link_libraries(formats_command PUBLIC formats_support)
+target_compile_definitions(formats_command PUBLIC TOOL="$<TARGET_FILE:tessera_tool>")
+add_dependencies(formats_command tessera_tool)
+tess_add_suite(formats_tool OFFLINE SOURCES tool.c LIBRARIES formats_command)
+tess_add_suite(formats_convert OFFLINE SOURCES convert.c LIBRARIES formats_command)
 
 tess_add_suite(formats_load SOURCES load.c LIBRARIES tess_allocation_faults
                RANKS 1 3 6 STANDIN_RANKS 3)
@@ -35,4 +38,7 @@ if(TARGET tessera-llama)
                 COMMAND sh -c "${with_python}" sh ${CMAKE_CURRENT_SOURCE_DIR}/export.py
                         $<TARGET_FILE:tessera_tool> $<TARGET_FILE:tessera-llama>
                         ${MPIEXEC_EXECUTABLE})
+  tess_add_test(formats_merge LABELS python
+                COMMAND sh -c "${with_python}" sh ${CMAKE_CURRENT_SOURCE_DIR}/merge.py
+                        $<TARGET_FILE:tessera_tool> $<TARGET_FILE:tessera-llama>)
 endif()

@@ -1,76 +1,15 @@
 /* The `tessera` command, run as a user runs it. */
-#include "tests/formats/support.h"
+#include "tests/formats/command.h"
 
 #include <fcntl.h>
 #include <jansson.h>
 #include <math.h>
 #include <signal.h>
-#include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <sys/resource.h>
-#include <sys/wait.h>
 #include <termios.h>
 #include <unistd.h>
-
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-#define SANITIZED true
-#elif defined(__has_feature)
-#define SANITIZED (__has_feature(address_sanitizer) || __has_feature(thread_sanitizer))
-#else
-#define SANITIZED false
-#endif
-
-typedef struct run {
-    pid_t process;
-    int output; /* receives standard output and, unless that goes to a terminal, standard error */
-    int exit_code;
-    int64_t peak_bytes;
-    const char *text;
-} run;
-
-/* `arguments` are separated by spaces; one that starts with @ names a fixture. */
-static run launch(const char *program, const char *arguments, int terminal) {
-    char *argv[32] = {(char *)program}, *words = (char *)printed("%s", arguments);
-    for (int i = 1; (argv[i] = strtok_r(i == 1 ? words : NULL, " ", &words)); i++) {
-        if (argv[i][0] == '@') argv[i] = (char *)printed(FIXTURE("%s"), argv[i] + 1);
-    }
-    run r = {.output = memfd_create("output", MFD_CLOEXEC)};
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_adddup2(&actions, r.output, STDOUT_FILENO);
-    posix_spawn_file_actions_adddup2(&actions, terminal < 0 ? r.output : terminal, STDERR_FILENO);
-    assert_int_equal(posix_spawnp(&r.process, program, &actions, NULL, argv, environ), 0);
-    posix_spawn_file_actions_destroy(&actions);
-    return r;
-}
-
-static run await(run r, int exit_code) {
-    int status = 0;
-    struct rusage usage;
-    assert_int_equal(wait4(r.process, &status, 0, &usage), r.process);
-    r.exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : -1;
-    r.peak_bytes = usage.ru_maxrss * 1024;
-    r.text = file_bytes(printed("/proc/self/fd/%d", r.output), NULL);
-    close(r.output);
-    if (r.exit_code != exit_code)
-        fail_msg("exit status %d, not %d, after:\n%s", r.exit_code, exit_code, r.text);
-    return r;
-}
-
-/* Runs the tool, which must exit with `exit_code` and print each of the further arguments. */
-#define TESSERA(exit_code, arguments, ...)                                                         \
-    expect_run(exit_code, arguments, (const char *[]){__VA_ARGS__, NULL})
-
-static run expect_run(int exit_code, const char *arguments, const char *const *parts) {
-    const run r = await(launch(TOOL, arguments, -1), exit_code);
-    for (; *parts; parts++) {
-        if (!strstr(r.text, *parts))
-            fail_msg("`%s` did not print '%s' but:\n%s", arguments, *parts, r.text);
-    }
-    return r;
-}
 
 static void assert_json(const char *text) {
     json_t *parsed = json_loads(text, 0, NULL);
@@ -303,11 +242,12 @@ static void an_export_has_its_config_and_tokenizer(void **state) {
     assert_string_equal(
         names_in("export"),
         "config.json model-00001-of-00002.safetensors model-00002-of-00002.safetensors "
-        "model.safetensors.index.json tokenizer.json ");
+        "model.safetensors.index.json notes.md tokenizer.json ");
     assert_string_equal(file_bytes("export/config.json", NULL),
                         json("{'torch_dtype': 'bfloat16'}\n"));
     TESSERA(0, "convert export again --to safetensors --only model", "wrote");
-    assert_string_equal(names_in("again"), "config.json model.safetensors tokenizer.json ");
+    assert_string_equal(names_in("again"),
+                        "config.json model.safetensors notes.md tokenizer.json ");
     assert_same_bytes("original/tokenizer.json", "again/tokenizer.json");
     TESSERA(1, "convert @dcp same --to safetensors --dtype source", "needs the original model");
     TESSERA(0, "convert export wide.h5 --to full --dtype f32", "wrote");
@@ -315,7 +255,7 @@ static void an_export_has_its_config_and_tokenizer(void **state) {
     put_text("export/config.json", json("{'dtype': 'float16'}"));
     TESSERA(0, "convert wide.h5 by_weights --to safetensors --dtype source --config export",
             "wrote");
-    assert_same_bytes("again/model.safetensors", "by_config/model.safetensors");
+    TESSERA(0, "diff again by_config", "0 different");
     assert_same_bytes("again/model.safetensors", "by_weights/model.safetensors");
     put_text("original/config.json", "{,}");
     TESSERA(1, "convert @dcp broken --to safetensors --config original",

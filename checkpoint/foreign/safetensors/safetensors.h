@@ -41,7 +41,8 @@ tess_status tess_safetensors_header_write(tess_safetensors_entry **entries, int6
 tess_status tess_safetensors_parse_shape(const json_t *array, const char *what, tess_shape *shape);
 
 /* What the format has no place for travels as JSON under the metadata key "tessera":
- *     {"verbatim": {name: true}, "aliases": {alias: name}, "values": [{"name", "rank", ...}]}
+ *     {"verbatim": {name: true}, "aliases": {alias: name}, "values": [{"name", "rank", ...}],
+ *      "files": {name of an unusual file that was copied into the folder: true}}
  * Verbatim tensors are those whose names are not under "model/". Other keys of the metadata are the
  * string values "metadata/<key>". */
 #define TESS_SAFETENSORS_NOTES "tessera"
@@ -50,6 +51,9 @@ tess_status tess_safetensors_parse_shape(const json_t *array, const char *what, 
  * that remembers keys from file to file. *verbatim is a JSON object to release, or NULL. */
 tess_status tess_safetensors_notes_read(const tess_safetensors_header *header, json_t *seen,
                                         tess_catalog *catalog, json_t **verbatim);
+
+/* The "files" in a file's notes, to release; NULL if it has none or cannot be read. */
+json_t *tess_safetensors_copied_files(const char *folder, const char *name);
 
 /* Puts one value into a file's metadata, or into the "values" array of its notes. */
 tess_status tess_safetensors_notes_put(const tess_stored_value *value, json_t *metadata,

@@ -91,7 +91,8 @@ static tess_status assign_files(writer *w) {
             bytes > INT64_MAX / 2 - w->total_bytes) {
             return TESS_FAIL(TESS_ERR_ARGUMENT, "the tensors are too large for any file");
         }
-        if (w->draft.is_folder && used > 0 && bytes > w->plan->max_file_bytes - used) {
+        if (w->draft.is_folder && !w->plan->adapter && used > 0 &&
+            bytes > w->plan->max_file_bytes - used) {
             w->files[w->file_count++].first = first;
             used = 0;
         }
@@ -102,14 +103,26 @@ static tess_status assign_files(writer *w) {
     }
     for (int64_t i = 0; i < w->file_count; i++) {
         snprintf(w->files[i].name, sizeof w->files[i].name,
-                 w->file_count > 1 ? "model-%05" PRId64 "-of-%05" PRId64 ".safetensors"
-                                   : TESS_SAFETENSORS_SINGLE,
+                 w->file_count > 1  ? "model-%05" PRId64 "-of-%05" PRId64 ".safetensors"
+                 : w->plan->adapter ? "adapter_model.safetensors"
+                                    : TESS_SAFETENSORS_SINGLE,
                  i + 1, w->file_count);
     }
     return TESS_OK;
 }
 
-/* Fills a file's metadata and notes. The first file has the values and aliases. */
+static tess_status note_side_files(const tess_write_plan *plan, json_t *notes) {
+    for (int64_t i = 0; i < plan->file_count; i++) {
+        const tess_side_file *file = &plan->files[i];
+        if (file->is_usual || !tess_text_is_utf8(file->name, strlen(file->name))) continue;
+        if (!json_object_get(notes, "files"))
+            TESS_TRY(tess_json_put(notes, "files", json_object()));
+        TESS_TRY(tess_json_put(json_object_get(notes, "files"), file->name, json_true()));
+    }
+    return TESS_OK;
+}
+
+/* Fills a file's metadata and notes. The first file has the values, aliases and side files. */
 static tess_status describe(const writer *w, int64_t index, json_t *metadata, json_t *notes) {
     const tess_catalog *catalog = &w->plan->catalog;
     json_t *verbatim = json_object_get(notes, "verbatim"),
@@ -127,7 +140,9 @@ static tess_status describe(const writer *w, int64_t index, json_t *metadata, js
     }
     const bool has_aliases = index == 0 && json_object_size(w->aliases) > 0;
     if (has_aliases) TESS_TRY(tess_json_put(notes, "aliases", json_incref(w->aliases)));
-    if (!has_aliases && !json_object_size(verbatim) && !json_array_size(values)) return TESS_OK;
+    if (index == 0) TESS_TRY(note_side_files(w->plan, notes));
+    if (json_object_size(notes) == 2 && !json_object_size(verbatim) && !json_array_size(values))
+        return TESS_OK;
     char *text = NULL;
     TESS_TRY(tess_json_format(notes, 0, &text));
     const tess_status status = tess_json_put(metadata, TESS_SAFETENSORS_NOTES, json_string(text));
@@ -211,26 +226,30 @@ static tess_dtype model_dtype(const tess_catalog *catalog) {
     return dtype;
 }
 
-static tess_status copy_file(const writer *w, const char *path) {
+static tess_status copy_file(const writer *w, const tess_side_file *file) {
     tess_io_file from = {0}, to = {0};
-    char *folder = NULL, *name = NULL, *buffer = NULL;
+    char *path = NULL, *folder = NULL, *name = NULL, *buffer = NULL;
     tess_status status;
+    TESS_TRY_GOTO(tess_io_join(w->draft.temporary, file->name, &path));
     TESS_TRY_GOTO(tess_io_split(path, &folder, &name));
+    TESS_TRY_GOTO(tess_io_make_folders(folder, NULL));
     TESS_TRY_GOTO(TESS_NEW(buffer, COPY_BYTES));
-    TESS_TRY_GOTO(tess_io_open(NULL, path, &from));
-    TESS_TRY_GOTO(open_output(w, name, true, &to));
+    TESS_TRY_GOTO(tess_io_open(NULL, file->path, &from));
+    TESS_TRY_GOTO(open_output(w, file->name, true, &to));
     for (int64_t at = 0; at < from.bytes; at += COPY_BYTES) {
         const int64_t bytes = tess_min(COPY_BYTES, from.bytes - at);
         TESS_TRY_GOTO(tess_io_read(&from, buffer, bytes, at));
         TESS_TRY_GOTO(tess_io_write(&to, buffer, bytes, at));
     }
-    status = tess_io_finish(&to);
+    TESS_TRY_GOTO(tess_io_finish(&to));
+    if (strchr(file->name, '/') && !w->plan->skip_sync) status = tess_io_sync_folder(folder);
 cleanup:
     tess_io_close(&to);
     tess_io_close(&from);
     free(buffer);
     free(name);
     free(folder);
+    free(path);
     return status;
 }
 
@@ -256,9 +275,9 @@ static tess_status begin(const tess_write_plan *plan, void **state) {
     if (w->config) {
         char *text = NULL;
         TESS_TRY(tess_hf_config_with_dtype(w->config, model_dtype(&plan->catalog), &text));
-        TESS_TRY(create_text(w, "config.json", text));
+        TESS_TRY(create_text(w, plan->adapter ? "adapter_config.json" : "config.json", text));
     }
-    for (int64_t i = 0; i < plan->file_count; i++) TESS_TRY(copy_file(w, plan->files[i]));
+    for (int64_t i = 0; i < plan->file_count; i++) TESS_TRY(copy_file(w, &plan->files[i]));
     return tess_spool_create(&w->spool);
 }
 
