@@ -4,6 +4,7 @@
 
 DIR is a Hugging Face folder with a tokenizer, or a model's name on the hub. Each file is one
 document, with the model's end-of-text token after it. Needs `transformers`.
+For conversations, loss masks and document masks, use tessera-prepare.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # What `./run bench` runs. Each benchmark prints Markdown tables; run them on an idle machine.
-#     run.sh BUILD_FOLDER [train | checkpoint | collectives | overhead | overlap] [ARGUMENT...]
+#     run.sh BUILD_FOLDER [train | chat | checkpoint | collectives | overhead | overlap] [ARGUMENT...]
 set -euo pipefail
 here=$(dirname "$0")
 build=$(realpath "$1")
@@ -8,6 +8,10 @@ shift
 
 bench_train() {
     "$TESSERA_PYTHON" "$here/train.py" --build "$build" --chart "$build/training.svg" "$@"
+}
+
+bench_chat() {
+    "$TESSERA_PYTHON" "$here/chat.py" --build "$build" "$@"
 }
 
 bench_checkpoint() (
@@ -32,7 +36,7 @@ bench_overlap() {
 }
 
 if [ $# -eq 0 ]; then
-    for name in train checkpoint collectives overhead overlap; do
+    for name in train chat checkpoint collectives overhead overlap; do
         printf '\n## %s\n\n' "$name"
         "bench_$name"
     done

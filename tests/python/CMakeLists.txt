@@ -1,5 +1,14 @@
-foreach(name prepare board install)
-  tess_add_test(python_${name} LABELS python ENV PYTHONPATH=${PROJECT_SOURCE_DIR}/checkpoint/python
+set(names prepare board install)
+if(TARGET tessera-llama)
+  list(APPEND names datasets chat)
+endif()
+foreach(name IN LISTS names)
+  tess_add_test(python_${name} LABELS python
+                ENV PYTHONPATH=${PROJECT_SOURCE_DIR}/checkpoint/python
+                    TESSERA_BIN=${PROJECT_BINARY_DIR}/bin TESSERA_MPIEXEC=${MPIEXEC_EXECUTABLE}
                 COMMAND sh -c [[test -n "$TESSERA_PYTHON" || exit 77 && "$TESSERA_PYTHON" "$@"]] sh
                 ${CMAKE_CURRENT_SOURCE_DIR}/test_${name}.py)
 endforeach()
+if(TARGET tessera-llama)
+  set_tests_properties(python_chat PROPERTIES LABELS "python;slow" TIMEOUT 1800 PROCESSORS 2)
+endif()

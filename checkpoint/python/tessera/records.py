@@ -196,9 +196,10 @@ def read(
             yield from read_table(path, stream, kind)
             return
         text = Text(path, stream, encoding)
-        if kind == "text":
-            yield str(path), read_text(text)
-        else:
-            yield from JsonValues(text) if kind == "json" else read_csv(text, knows)
+        with text.file:
+            if kind == "text":
+                yield str(path), read_text(text)
+            else:
+                yield from JsonValues(text) if kind == "json" else read_csv(text, knows)
     except (OSError, ValueError, LookupError) as error:
         raise BadInput(f"{path}: {error}") from None
