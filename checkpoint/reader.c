@@ -21,11 +21,12 @@ struct tess_reader {
 
 /* In the order of asking. Safetensors comes last, and explains whatever is no checkpoint at all. */
 static const tess_reader_format *const formats[] = {&tess_native_reader, &tess_hdf5_reader,
-                                                    &tess_dcp_reader, &tess_safetensors_reader};
+                                                    &tess_dcp_reader, &tess_torch_reader,
+                                                    &tess_safetensors_reader};
 
 const char *tess_format_name(tess_format format) {
     static const char *const names[] = {"sharded",         "full", "safetensors", "hdf5",
-                                        "dcp-safetensors", "dcp"};
+                                        "dcp-safetensors", "dcp",  "torch"};
     return (size_t)format < TESS_COUNT_OF(names) ? names[format] : "invalid";
 }
 
@@ -57,6 +58,7 @@ static tess_status open_source(tess_reader *reader, const tess_reader_opts *opts
                           .is_folder = S_ISDIR(found.st_mode),
                           .skip_checksums = opts->skip_checksums != 0,
                           .max_chunk_bytes = opts->max_chunk_bytes};
+    reader->catalog.takes_opaque_types = opts->opaque_types != 0;
     if (!source.is_folder) TESS_TRY(find_hdf5_signature(source.path, &source.is_hdf5));
     for (size_t i = 0; i < TESS_COUNT_OF(formats) && !reader->state; i++) {
         reader->format = formats[i];

@@ -152,6 +152,7 @@ static tess_status configure(tess_writer *writer, const char *path, const tess_w
     case TESS_FORMAT_SHARDED:
     case TESS_FORMAT_FULL: writer->format = &tess_native_writer; break;
     case TESS_FORMAT_SAFETENSORS: writer->format = &tess_safetensors_writer; break;
+    case TESS_FORMAT_DCP: writer->format = &tess_dcp_writer; break;
     default:
         return TESS_FAIL(TESS_ERR_ARGUMENT, "the format '%s' cannot be written",
                          tess_format_name(opts->format));
@@ -243,6 +244,22 @@ tess_status tess_writer_add_tensor(tess_writer *writer, const char *name, tess_d
     memcpy(plan->placements[index], layout->placements,
            (size_t)mesh->ndim * sizeof *layout->placements);
     return tess_catalog_add_tensor(&plan->catalog, name, dtype, &layout->shape);
+}
+
+tess_status tess_writer_set_opaque_type(tess_writer *writer, const char *type) {
+    TESS_TRY(expect_stage(writer, DECLARING));
+    TESS_REQUIRE(type);
+    const tess_catalog *catalog = &writer->plan.catalog;
+    if (!catalog->info.tensor_count) return TESS_FAIL(TESS_ERR_STATE, "no tensor is declared");
+    tess_stored_tensor *tensor = &catalog->tensors[catalog->info.tensor_count - 1].stored;
+    const tess_foreign_type found =
+        writer->format->opaque_type ? writer->format->opaque_type(type) : (tess_foreign_type){0};
+    if (!found.opaque || found.dtype != tensor->dtype) {
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED, "the format '%s' cannot hold '%s', which is %s",
+                         tess_format_name(catalog->info.format), tensor->name, type);
+    }
+    tensor->opaque_type = found.opaque;
+    return TESS_OK;
 }
 
 tess_status tess_writer_add_alias(tess_writer *writer, const char *alias, const char *name) {
@@ -337,7 +354,7 @@ tess_status tess_writer_append(tess_writer *writer, const char *name, const void
 /* Writing takes a while, and meanwhile files may have been put in the folder to be replaced. */
 static tess_status check_again(const tess_writer *writer) {
     const tess_write_plan *plan = &writer->plan;
-    const bool whole = writer->needs_draft || plan->catalog.info.format == TESS_FORMAT_SAFETENSORS;
+    const bool whole = writer->needs_draft || writer->format != &tess_native_writer;
     struct stat found;
     if (!whole || !plan->overwrite || stat(writer->path, &found) != 0) return TESS_OK;
     return S_ISDIR(found.st_mode) ? check_folder(writer->path, true) : TESS_OK;

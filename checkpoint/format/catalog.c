@@ -32,6 +32,15 @@ tess_status tess_catalog_add_tensor(tess_catalog *catalog, const char *name, tes
     return TESS_OK;
 }
 
+tess_status tess_catalog_add_foreign(tess_catalog *catalog, const char *name,
+                                     tess_foreign_type type, const tess_shape *shape) {
+    if (type.opaque && !catalog->takes_opaque_types)
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED, "Tessera cannot compute with %s", type.opaque);
+    TESS_TRY(tess_catalog_add_tensor(catalog, name, type.dtype, shape));
+    catalog->tensors[catalog->info.tensor_count - 1].stored.opaque_type = type.opaque;
+    return TESS_OK;
+}
+
 tess_status tess_catalog_add_alias(tess_catalog *catalog, const char *alias, const char *target) {
     TESS_TRY(check_entry(alias, catalog->alias_count, "tied tensor"));
     TESS_TRY(check_entry(target, 0, "tensor"));

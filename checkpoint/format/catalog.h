@@ -4,6 +4,12 @@
 
 #include <tessera/files.h>
 
+/* An element type of another format. */
+typedef struct tess_foreign_type {
+    tess_dtype dtype;
+    const char *opaque; /* as in tess_stored_tensor; static */
+} tess_foreign_type;
+
 typedef struct tess_catalog_tensor {
     tess_stored_tensor stored; /* its aliases are set by tess_catalog_seal */
     int64_t id;                /* its place in the order of adding */
@@ -25,6 +31,7 @@ typedef struct tess_catalog {
     tess_catalog_alias *aliases;
     tess_skipped_entry *skipped;
     int64_t alias_count;
+    bool takes_opaque_types;
     size_t tensor_capacity, value_capacity, alias_capacity, skipped_capacity;
     /* Made by tess_catalog_seal: the tensors' names in order, then the aliases in order. */
     tess_catalog_name *names;
@@ -35,6 +42,9 @@ typedef struct tess_catalog {
  * reader's front end reports that as CORRUPT. */
 tess_status tess_catalog_add_tensor(tess_catalog *catalog, const char *name, tess_dtype dtype,
                                     const tess_shape *shape);
+/* The same, or UNSUPPORTED for an opaque type unless the catalog takes those. */
+tess_status tess_catalog_add_foreign(tess_catalog *catalog, const char *name,
+                                     tess_foreign_type type, const tess_shape *shape);
 tess_status tess_catalog_add_alias(tess_catalog *catalog, const char *alias, const char *target);
 tess_status tess_catalog_add_value(tess_catalog *catalog, const char *name, int64_t rank,
                                    const tess_value *value);

@@ -2,6 +2,7 @@
 
 #include "checkpoint/format/text.h"
 #include "checkpoint/io/pool.h"
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <zlib.h>
@@ -28,6 +29,7 @@ void tess_chunks_close(void *state) {
     free(store->chunks);
     free(store->lists);
     free(store->scratch);
+    json_decref(store->verified);
     free(store->folder);
     free(store);
 }
@@ -45,11 +47,11 @@ tess_status tess_chunks_add_file(tess_chunk_store *store, const char *name, int6
 }
 
 tess_status tess_chunks_add_tensor(tess_chunk_store *store, tess_catalog *catalog, const char *name,
-                                   tess_dtype dtype, const tess_shape *shape) {
+                                   tess_foreign_type type, const tess_shape *shape) {
     const int64_t id = catalog->info.tensor_count;
     TESS_TRY(TESS_RESERVE(store->lists, store->list_capacity, id + 1));
     store->lists[id].first = store->chunk_count;
-    return tess_catalog_add_tensor(catalog, name, dtype, shape);
+    return tess_catalog_add_foreign(catalog, name, type, shape);
 }
 
 tess_status tess_chunks_add(tess_chunk_store *store, const tess_catalog *catalog,
@@ -247,9 +249,15 @@ tess_status tess_chunks_verify(void *state, const tess_catalog_tensor *tensor, i
     TESS_TRY(prepare(store, tensor->stored.dtype, chunk));
     const int64_t total =
         tess_max(chunk->crc.bytes, (chunk->box.offset + span_of(&chunk->box)) * item_bytes);
-    for (int64_t at = 0; at < total; at += SCRATCH_BYTES) {
+    char place[48];
+    snprintf(place, sizeof place, "%" PRId64 " %" PRId64, chunk->file, chunk->position);
+    if (json_integer_value(json_object_get(store->verified, place)) >= total) return TESS_OK;
+    const int64_t first = chunk->crc.bytes ? 0 : chunk->box.offset * item_bytes;
+    for (int64_t at = first; at < total; at += SCRATCH_BYTES) {
         TESS_TRY(read_bytes(store, chunk, store->scratch, tess_min(SCRATCH_BYTES, total - at), at));
     }
-    *bytes_read += total;
-    return TESS_OK;
+    *bytes_read += total - first;
+    if (chunk->crc.bytes <= span_of(&chunk->box) * item_bytes) return TESS_OK;
+    if (!store->verified) store->verified = json_object();
+    return tess_json_put(store->verified, place, json_integer(total));
 }

@@ -1,10 +1,11 @@
 /* Tensors stored as plain strided arrays at known places in files: the reader's state for
- * safetensors and PyTorch DCP, which differ only in how they find those places. */
+ * safetensors, PyTorch DCP and torch.save, which differ only in how they find those places. */
 #ifndef TESS_CHECKPOINT_FORMAT_CHUNKS_H
 #define TESS_CHECKPOINT_FORMAT_CHUNKS_H
 
 #include "checkpoint/format/format.h"
 #include "checkpoint/io/file.h"
+#include <jansson.h>
 
 /* A CRC-32 of the `bytes` from a chunk's position. Reads that go through them in order check it. */
 typedef struct tess_chunk_crc {
@@ -43,6 +44,7 @@ typedef struct tess_chunk_store {
     tess_status (*unwrap)(const tess_io_file *file, tess_dtype dtype, tess_file_chunk *chunk);
     tess_io_file *current, *passing;
     char *scratch;
+    json_t *verified; /* the places of storages that several chunks are views of */
     bool skip_checksums;
 } tess_chunk_store;
 
@@ -51,7 +53,7 @@ tess_status tess_chunks_add_file(tess_chunk_store *store, const char *name, int6
 
 /* Adds a tensor to the catalog. The chunks that are added next are its own. */
 tess_status tess_chunks_add_tensor(tess_chunk_store *store, tess_catalog *catalog, const char *name,
-                                   tess_dtype dtype, const tess_shape *shape);
+                                   tess_foreign_type type, const tess_shape *shape);
 /* Adds a chunk to the catalog's latest tensor, within which it must lie. Drops an empty one. */
 tess_status tess_chunks_add(tess_chunk_store *store, const tess_catalog *catalog,
                             const tess_file_chunk *chunk);

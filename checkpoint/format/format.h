@@ -79,6 +79,8 @@ tess_status tess_write_plan_boxes(const tess_write_plan *plan, int64_t index,
                                   tess_stored_box **boxes, int64_t *count);
 
 typedef struct tess_writer_format {
+    /* Optional: the format's opaque type of that name, or zeros. */
+    tess_foreign_type (*opaque_type)(const char *name);
     /* Lays out the files under a temporary name. Sets *state, which is closed even after a failure.
      */
     tess_status (*begin)(const tess_write_plan *plan, void **state);
@@ -98,6 +100,8 @@ extern const tess_reader_format tess_native_reader;
 extern const tess_writer_format tess_native_writer;
 
 extern const tess_reader_format tess_dcp_reader;
+extern const tess_writer_format tess_dcp_writer;
+extern const tess_reader_format tess_torch_reader;
 extern const tess_reader_format tess_hdf5_reader;
 extern const tess_reader_format tess_safetensors_reader;
 extern const tess_writer_format tess_safetensors_writer;

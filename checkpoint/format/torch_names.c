@@ -28,9 +28,10 @@ void tess_torch_names_survey(tess_torch_names *names, const char *path) {
         }
         names->has_model_level = true;
     }
+    names->has_levels |= strchr(path, '/') != NULL;
     if (strchr(path, '/')) return;
     /* The keys of a transformers model start with "model." themselves, all but the head's. */
-    if (after(path, "model")) {
+    if (!names->exact && after(path, "model")) {
         names->has_model_key = true;
         names->has_nested_key |= tess_starts_with(path, "model.model.");
         names->has_bare_key |= strcmp(path, "model.embed_tokens.weight") == 0;
@@ -39,9 +40,32 @@ void tess_torch_names_survey(tess_torch_names *names, const char *path) {
     }
 }
 
-/* "state.<parameter>.<key>" is "optim/<parameter>/<key>". */
+/* Whether `path` is `key`, perhaps after levels or dotted words. */
+static bool ends_in(const char *path, const char *key) {
+    if (!tess_ends_with(path, key)) return false;
+    const size_t before = strlen(path) - strlen(key);
+    return before == 0 || strchr("/.", path[before - 1]);
+}
+
+void tess_torch_names_check_rival(tess_torch_names *names, const char *path) {
+    const size_t bytes = names->wrapper_bytes;
+    if (!bytes || strncmp(path, names->wrapper, bytes) == 0 || after_optimizer(path)) return;
+    const char *key = names->wrapper + bytes + strlen("model/"), *slash = strrchr(path, '/');
+    const char *ema = strcasestr(names->wrapper, "ema");
+    names->has_rival |= strstr(path, "/model/") || ends_in(path, key) ||
+                        ends_in(key, slash ? slash + 1 : path) ||
+                        (ema && ema < names->wrapper + bytes);
+}
+
+/* "state.<parameter>.<key>", and Megatron's "state.<key>.<parameter>", are
+ * "optim/<parameter>/<key>". */
 static tess_status map_optimizer(const char *path, char **name) {
     const char *state = after(path, "state");
+    static const char *const leading[] = {"exp_avg", "exp_avg_sq", "fp32_param"};
+    for (size_t i = 0; i < TESS_COUNT_OF(leading); i++) {
+        const char *parameter = after(state, leading[i]);
+        if (parameter) return tess_string_format(name, "optim/%s/%s", parameter, leading[i]);
+    }
     const char *key = state ? strrchr(state, strchr(state, '/') ? '/' : '.') : NULL;
     if (!key) return tess_string_format(name, "optim/%s", path);
     return tess_string_format(name, "optim/%.*s/%s", (int)(key - state), state, key + 1);
@@ -49,7 +73,8 @@ static tess_status map_optimizer(const char *path, char **name) {
 
 tess_status tess_torch_names_map(const tess_torch_names *names, const char *path, bool is_tensor,
                                  char **name) {
-    if (names->wrapper_bytes && strncmp(path, names->wrapper, names->wrapper_bytes) == 0) {
+    if (names->wrapper_bytes && !names->has_rival &&
+        strncmp(path, names->wrapper, names->wrapper_bytes) == 0) {
         path += names->wrapper_bytes;
     }
     const bool top_level = !strchr(path, '/');
@@ -58,7 +83,10 @@ tess_status tess_torch_names_map(const tess_torch_names *names, const char *path
         (!top_level || after(optimizer, "state") || after(optimizer, "param_groups"))) {
         return map_optimizer(optimizer, name);
     }
-    if (top_level && is_tensor && !names->has_model_level) {
+    /* Beside nested weights, a lone tensor such as "loss" is no model. */
+    const bool stray = (names->exact || names->has_rival) && names->has_levels &&
+                       !names->has_bare_key && !names->has_model_key;
+    if (top_level && is_tensor && !stray && (!names->has_model_level || names->has_rival)) {
         const bool bare = !names->has_model_key || (names->has_bare_key && !names->has_nested_key);
         const char *key = bare ? path : after(path, "model");
         if (key) return tess_string_format(name, "model/%s", key);

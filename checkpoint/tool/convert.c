@@ -69,9 +69,8 @@ static tess_status check_apart(const conversion *c) {
     const char *source = c->opts->paths[0], *destination = c->opts->paths[1];
     const tess_format format = tess_reader_info(c->reader)->format;
     bool clash = is_or_holds(destination, source);
-    /* No writer replaces a file of a sharded checkpoint, but it may any safetensors file. */
-    if ((format == TESS_FORMAT_SAFETENSORS || format == TESS_FORMAT_DCP_SAFETENSORS) &&
-        access(destination, F_OK) == 0) {
+    /* No writer replaces a file of a sharded checkpoint, but it may any other. */
+    if (format != TESS_FORMAT_SHARDED && access(destination, F_OK) == 0) {
         TRY(holds_payload(c, destination, &clash));
     }
     if (c->opts->merge && is_or_holds(destination, c->opts->merge)) {
@@ -137,6 +136,12 @@ static tess_status declare_tensor(conversion *c, const output *out) {
     plan_place(c->plan, out->name, &layout);
     const tess_dtype dtype = output_dtype(c->opts, tensor);
     TRY(tess_writer_add_tensor(c->writer, out->name, dtype, &layout));
+    if (tensor->opaque_type &&
+        tess_writer_set_opaque_type(c->writer, tensor->opaque_type) != TESS_OK) {
+        return FAIL(TESS_ERR_UNSUPPORTED,
+                    "--to %s cannot hold '%s', which is %s; --exclude leaves it out",
+                    tess_format_name(c->opts->writer.format), out->name, tensor->opaque_type);
+    }
     c->written_count++;
     if (!__builtin_add_overflow(c->written_bytes,
                                 tess_shape_numel(&tensor->shape) * (int64_t)tess_dtype_bytes(dtype),
@@ -223,6 +228,7 @@ static tess_status convert(conversion *c) {
     TRY(resolve_source_dtype(opts, c->reader));
     TRY(select_tensors(opts, c->reader, &c->tensors));
     TRY(check_skipped(opts, c->reader, opts->paths[0]));
+    TRY(check_models(opts, c->reader));
     TRY(declare(c));
     catch_signals();
     c->bar = progress_start(opts, c->written_bytes);

@@ -22,8 +22,9 @@ struct view {
     tess_shape shape;
     bool computed; /* it takes arithmetic, which is done in f32 */
     bool is_step;
-    const char *name; /* that it is written under, once declared */
-    view *next;       /* in the list that owns them all */
+    const char *opaque_type; /* as in tess_stored_tensor */
+    const char *name;        /* that it is written under, once declared */
+    view *next;              /* in the list that owns them all */
     union {
         struct {
             tess_reader *reader;

@@ -126,8 +126,18 @@ static tess_status compare_tensors(comparison *c, const char *name, const tess_s
         report(c, name, DIFFERENT, reason, NULL);
         return TESS_OK;
     }
+    const bool opaque = a->opaque_type || b->opaque_type;
+    if (opaque && strcmp(type_name(a), type_name(b)) != 0) {
+        snprintf(reason, sizeof reason, "types %s and %s", type_name(a), type_name(b));
+        report(c, name, DIFFERENT, reason, NULL);
+        return TESS_OK;
+    }
     distance d = {0};
     TRY(measure(c, a, b, &d));
+    if (opaque) {
+        report(c, name, d.unequal ? DIFFERENT : IDENTICAL, "the bits differ", NULL);
+        return TESS_OK;
+    }
     int length = 0;
     if (a->dtype != b->dtype) {
         length = snprintf(reason, sizeof reason, "types %s and %s; %s", tess_dtype_name(a->dtype),

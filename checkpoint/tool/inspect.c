@@ -41,6 +41,7 @@ static tess_status measure(inspection *in, const tess_stored_tensor *tensor, sta
 
 static void print_statistics(inspection *in, const tess_stored_tensor *tensor) {
     statistics stats;
+    if (tensor->opaque_type) return;
     if (measure(in, tensor, &stats) != TESS_OK) {
         in->clean = false;
         fputs("  ", stdout);
@@ -97,7 +98,7 @@ static void print_tensors(inspection *in) {
     for (int64_t i = 0; i < in->tensors.count; i++) {
         const tess_stored_tensor *tensor = in->tensors.items[i];
         put_padded(tensor->name, in->name_columns);
-        printf("  %-7s  %-*s %10s", tess_dtype_name(tensor->dtype), in->shape_columns,
+        printf("  %-7s  %-*s %10s", type_name(tensor), in->shape_columns,
                tess_shape_format(&tensor->shape).text, format_bytes(tensor_bytes(tensor)).text);
         if (in->opts->stats) print_statistics(in, tensor);
         for (int32_t a = 0; a < tensor->alias_count; a++) {
@@ -172,10 +173,11 @@ static json_t *describe_tensor(inspection *in, const tess_stored_tensor *tensor)
         aliases = appended(aliases, as_json_text(tensor->aliases[a]));
     }
     json_t *object = json_pack("{so ss so sI so}", "name", as_json_text(tensor->name), "dtype",
-                               tess_dtype_name(tensor->dtype), "shape",
+                               type_name(tensor), "shape",
                                describe_integers(tensor->shape.dims, tensor->shape.ndim), "bytes",
                                (json_int_t)tensor_bytes(tensor), "aliases", aliases);
-    return in->opts->stats ? joined(object, describe_statistics(in, tensor)) : object;
+    return in->opts->stats && !tensor->opaque_type ? joined(object, describe_statistics(in, tensor))
+                                                   : object;
 }
 
 static tess_status print_json(inspection *in) {
@@ -266,8 +268,8 @@ static tess_status print_shards(inspection *in) {
         return report_end(&json);
     }
     put_escaped(stdout, tensor->name);
-    printf(": %s %s in %s\n", tess_dtype_name(tensor->dtype),
-           tess_shape_format(&tensor->shape).text, format_count(count, "piece").text);
+    printf(": %s %s in %s\n", type_name(tensor), tess_shape_format(&tensor->shape).text,
+           format_count(count, "piece").text);
     if (count > 0) TRY(draw(tensor, boxes, count));
     for (int64_t i = 0; i < count; i++) print_box(&boxes[i], i);
     return TESS_OK;

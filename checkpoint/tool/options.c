@@ -45,7 +45,9 @@ static tess_status parse_format(const char *text, void *field) {
     for (*format = TESS_FORMAT_SHARDED; *format <= TESS_FORMAT_SAFETENSORS; ++*format) {
         if (strcmp(text, tess_format_name(*format)) == 0) return TESS_OK;
     }
-    return USAGE("'%s' is not sharded, full, safetensors or peft", text);
+    *format = TESS_FORMAT_DCP;
+    if (strcmp(text, tess_format_name(*format)) == 0) return TESS_OK;
+    return USAGE("'%s' is not sharded, full, safetensors, dcp or peft", text);
 }
 
 tess_status parse_float_dtype(const char *text, tess_dtype *dtype) {
@@ -174,7 +176,7 @@ static const flag flags[] = {
     {"config", TEXT, AT(config), "DIR", NULL,
      "take config.json, the tokenizer and other side files from this folder", FOR(CONVERT)},
     {"max-file-size", CUSTOM, AT(writer.max_file_bytes), "SIZE", NULL,
-     "of each file in a Hugging Face folder [5GB]", FOR(CONVERT), parse_size},
+     "of each file in a Hugging Face or DCP folder [5GB]", FOR(CONVERT), parse_size},
     {"mesh", CUSTOM, ALL, "dp=2,tp=2", NULL, "pre-split a sharded checkpoint for this mesh",
      FOR(CONVERT), parse_mesh},
     {"plan", TEXT, AT(plan), "FILE", NULL,
@@ -189,8 +191,7 @@ void print_help(void) {
     puts("usage: tessera inspect CKPT [--stats] [--shards NAME] [--json]\n"
          "       tessera verify CKPT [--json]\n"
          "       tessera diff A B [--atol X] [--rtol X] [--ignore-values] [--json]\n"
-         "       tessera convert SRC DST --to sharded|full|safetensors|peft [--only model] "
-         "[options]\n"
+         "       tessera convert SRC DST --to sharded|full|safetensors|dcp|peft [options]\n"
          "       tessera index CKPT\n"
          "\n"
          "  inspect  lists tensors, small values and the saved mesh\n"
@@ -200,7 +201,7 @@ void print_help(void) {
          "  index    adds the virtual datasets that a very large save left out\n"
          "\n"
          "Reads Tessera's sharded and full HDF5, plain HDF5, safetensors files, Hugging Face\n"
-         "folders and PyTorch DCP folders, native or safetensors.");
+         "folders, torch.save files and PyTorch DCP folders, native or safetensors.");
     flags_print_help(flags, COUNT_OF(flags), stdout);
     puts("\nExit status: 0 success, 1 failure or difference, 2 wrong usage.");
 }
@@ -219,14 +220,15 @@ static tess_status finish(options *opts) {
         return USAGE("--no-sync with --force could lose both the old and the new checkpoint");
     }
     if (writer->format == NO_FORMAT)
-        return USAGE("convert needs --to sharded, --to full or --to safetensors");
+        return USAGE("convert needs --to sharded, full, safetensors, dcp or peft");
     if (writer->adapter && (opts->merge || writer->max_file_bytes))
         return USAGE("--to peft takes neither --merge nor --max-file-size");
     if (opts->plan && !writer->mesh.ndim) return USAGE("--plan needs --mesh");
     if (writer->mesh.ndim && writer->format != TESS_FORMAT_SHARDED)
         return USAGE("--mesh needs --to sharded");
-    if (writer->max_file_bytes && !writes_hugging_face_folder(opts)) {
-        return USAGE("--max-file-size needs --to safetensors and a folder as DST");
+    if (writer->max_file_bytes && !writes_hugging_face_folder(opts) &&
+        writer->format != TESS_FORMAT_DCP) {
+        return USAGE("--max-file-size needs --to safetensors and a folder as DST, or --to dcp");
     }
     return TESS_OK;
 }

@@ -169,7 +169,9 @@ tess_status dequantise(conversion *c, const tess_stored_tensor *stored, view **t
     const tess_stored_tensor *scale = factors_of(c, stored->name);
     const bool is_fp8 = tess_dtype_is_float(stored->dtype);
     if (!scale)
-        return is_fp8 && scheme_of(c) ? refuse("it has no scales for", stored->name) : TESS_OK;
+        return (is_fp8 || stored->opaque_type) && scheme_of(c)
+                   ? refuse("it has no scales for", stored->name)
+                   : TESS_OK;
     if (!tess_dtype_is_float(scale->dtype)) return refuse("it has the coded scales", scale->name);
     if (!is_fp8 && stored->dtype != TESS_I8) return refuse("it has the packed", stored->name);
     return apply_factors(c, stored, scale, tensor);

@@ -20,13 +20,17 @@ static int64_t max_chunk_bytes(int64_t max_memory_bytes) {
 
 tess_status open_reader(const options *opts, const char *path, tess_reader **reader) {
     const tess_reader_opts settings =
-        TESS_READER_OPTS(.skip_checksums = opts->skip_checksums,
+        TESS_READER_OPTS(.skip_checksums = opts->skip_checksums, .opaque_types = 1,
                          .max_chunk_bytes = max_chunk_bytes(opts->max_memory_bytes));
     return tess_reader_create(path, &settings, reader);
 }
 
 int64_t tensor_bytes(const tess_stored_tensor *tensor) {
     return tess_shape_numel(&tensor->shape) * (int64_t)tess_dtype_bytes(tensor->dtype);
+}
+
+const char *type_name(const tess_stored_tensor *tensor) {
+    return tensor->opaque_type ? tensor->opaque_type : tess_dtype_name(tensor->dtype);
 }
 
 bool wants_large_reads(const tess_reader *reader) {

@@ -71,10 +71,12 @@ static tess_status check_joinable(const fusion *f, const output *first, const ou
     const view *a = first->tensor, *b = other->tensor;
     tess_shape rest = b->shape;
     if (a->shape.ndim) rest.dims[dim] = a->shape.dims[dim];
-    if (a->dtype != b->dtype || !tess_shape_equal(&a->shape, &rest)) {
-        return FAIL(TESS_ERR_ARGUMENT, "'%s' is %s %s, but '%s' is %s %s", first->name,
-                    tess_dtype_name(a->dtype), tess_shape_format(&a->shape).text, other->name,
-                    tess_dtype_name(b->dtype), tess_shape_format(&b->shape).text);
+    const char *a_type = a->opaque_type ? a->opaque_type : tess_dtype_name(a->dtype);
+    const char *b_type = b->opaque_type ? b->opaque_type : tess_dtype_name(b->dtype);
+    if (strcmp(a_type, b_type) != 0 || !tess_shape_equal(&a->shape, &rest)) {
+        return FAIL(TESS_ERR_ARGUMENT, "'%s' is %s %s, but '%s' is %s %s", first->name, a_type,
+                    tess_shape_format(&a->shape).text, other->name, b_type,
+                    tess_shape_format(&b->shape).text);
     }
     if (a->shape.ndim) {
         if (b->shape.dims[dim] % f->groups == 0 && b->shape.dims[dim] < INT64_MAX / MAX_PARTS)
@@ -144,6 +146,10 @@ static tess_status apply(pass *p, const output *out) {
                                            matches_parameter(p->rule->text, out->name);
     if (!hit) return add_output(p->c, out->name, out->tensor);
     p->rule->used = true;
+    const char *opaque = out->tensor->opaque_type;
+    if (opaque && !strstr(opaque, "float8") && !is_listed(opaque, "complex32 complex64"))
+        return FAIL(TESS_ERR_UNSUPPORTED, "'%s' is %s, which is only copied whole", out->name,
+                    opaque);
     if (p->c->quantised && !p->c->dequantising) {
         return FAIL(TESS_ERR_UNSUPPORTED,
                     "the model is quantised, and its scales would no longer fit; add --dtype");

@@ -127,6 +127,11 @@ tess_status fusion_parse(filter_kind kind, const char *text, fusion *f);
 /* If `from` matches a run of whole components of `name`, puts `to` in its place. */
 bool substitute(const char *name, const char *from, const char *to, name_text *out);
 
+/* models.c: checkpoints with several copies of the weights. */
+
+/* Warns if the filters choose among copies. Fails if they ask for "model" and none is called so. */
+tess_status check_models(options *opts, const tess_reader *reader);
+
 /* plan.c: how convert cuts tensors over a mesh. */
 
 typedef struct plan plan;
@@ -142,6 +147,7 @@ void plan_release(plan *p);
 
 tess_status open_reader(const options *opts, const char *path, tess_reader **reader);
 int64_t tensor_bytes(const tess_stored_tensor *tensor);
+const char *type_name(const tess_stored_tensor *tensor);
 
 /* How large each of `count` buffers may be, given what the process holds and `reserved_bytes` more.
  * `large` asks for all that there is room for, where a few MiB would otherwise do. */

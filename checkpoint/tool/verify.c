@@ -36,7 +36,11 @@ static tess_status check_all(verification *v) {
         const tess_status status = tess_reader_verify(v->reader, tensor->name);
         if (status != TESS_OK) progress_hide(&bar);
         if (status == TESS_ERR_MEMORY || status == TESS_ERR_IO) return status;
-        if (status != TESS_OK) report(v, tensor->name, cause(tensor->name));
+        if (status == TESS_ERR_UNSUPPORTED) {
+            complain("warning: '%s' is not checked: %s", tensor->name, cause(tensor->name));
+        } else if (status != TESS_OK) {
+            report(v, tensor->name, cause(tensor->name));
+        }
         progress_add(&bar, tensor_bytes(tensor));
     }
     progress_hide(&bar);

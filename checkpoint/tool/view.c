@@ -8,7 +8,12 @@ enum { TILE = 256, RUN = 4096 };
 tess_status view_derive(conversion *c, view_kind kind, const view *like, view **out) {
     view *v = malloc(sizeof *v);
     if (!v) return FAIL(TESS_ERR_MEMORY, "out of memory");
-    *v = (view){kind, like->dtype, like->shape, like->computed || kind >= SCALED, .next = c->views};
+    *v = (view){kind,
+                like->dtype,
+                like->shape,
+                like->computed || kind >= SCALED,
+                .opaque_type = like->opaque_type,
+                .next = c->views};
     if (kind >= TRANSPOSED) v->input = like;
     *out = c->views = v;
     return TESS_OK;
@@ -17,6 +22,7 @@ tess_status view_derive(conversion *c, view_kind kind, const view *like, view **
 tess_status view_stored(conversion *c, tess_reader *reader, const tess_stored_tensor *stored,
                         view **out) {
     TRY(view_derive(c, STORED, &(view){.dtype = stored->dtype, .shape = stored->shape}, out));
+    (*out)->opaque_type = stored->opaque_type;
     (*out)->stored.reader = reader;
     (*out)->stored.name = stored->name;
     return TESS_OK;

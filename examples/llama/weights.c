@@ -21,21 +21,49 @@ static bool matches_any(const char *name, const char *const *patterns, int32_t c
 typedef struct stored_ends {
     char prefix[TESS_FILE_MAX_NAME_BYTES + 1]; /* of every weight's name */
     const tess_stored_tensor *embedding, *head;
+    const char *chosen, *rival; /* names in two copies of the model, such as a moving average */
 } stored_ends;
 
-/* Sets `prefix` to what precedes `weight` in the one name that ends so, if there is just one. */
+static bool in_model(const char *name) {
+    return strncmp(name, STORED(""), strlen(STORED(""))) == 0;
+}
+
+/* Sets `prefix` to what precedes `weight` in a name that ends so, by preference in "model/". */
 static void find_prefix(const tess_reader *reader, const char *weight, stored_ends *ends) {
-    const tess_stored_tensor *t, *found = NULL;
+    const char *chosen = NULL, *rival = NULL;
+    const tess_stored_tensor *t;
     for (int64_t i = 0; (t = tess_reader_tensor(reader, i)); i++) {
-        const size_t length = strlen(t->name);
-        if (length < strlen(weight) || strcmp(t->name + length - strlen(weight), weight) != 0)
-            continue;
-        if (found) return;
-        found = t;
+        const char *found = NULL;
+        for (int32_t a = -1; a < t->alias_count; a++) {
+            const char *name = a < 0 ? t->name : t->aliases[a];
+            const size_t length = strlen(name);
+            if (length < strlen(weight) || strcmp(name + length - strlen(weight), weight) != 0)
+                continue;
+            if (!found || in_model(name) > in_model(found)) found = name;
+        }
+        if (!found) continue;
+        const bool better = !chosen || in_model(found) > in_model(chosen);
+        if (better || !rival || in_model(found)) rival = better ? chosen : found;
+        if (better) chosen = found;
     }
-    if (!found) return;
-    const int length = (int)(strlen(found->name) - strlen(weight));
-    snprintf(ends->prefix, sizeof ends->prefix, "%.*s", length, found->name);
+    if (!chosen) return;
+    ends->chosen = chosen;
+    ends->rival = rival;
+    snprintf(ends->prefix, sizeof ends->prefix, "%.*s", (int)(strlen(chosen) - strlen(weight)),
+             chosen);
+}
+
+static tess_status check_rival(const llama_trainer *t, const char *path, const stored_ends *ends) {
+    if (!ends->rival) return TESS_OK;
+    if (in_model(ends->chosen) == in_model(ends->rival)) {
+        return FAIL(TESS_ERR_MISMATCH,
+                    "%s has two models, with %s and %s; take one out with "
+                    "`tessera convert --include 'PREFIX*'`",
+                    path, ends->chosen, ends->rival);
+    }
+    llama_warn(t, "%s has two models: taking that of %s, not of %s", path, ends->chosen,
+               ends->rival);
+    return TESS_OK;
 }
 
 /* Weights are under "model/", or under a wrapper such as "state_dict/" or torch.compile's. */
@@ -132,7 +160,9 @@ static tess_status list_state(const llama_trainer *t, const char *path, bool wit
     TRY(tess_reader_create(path, NULL, &reader));
     *ends = find_ends(reader);
     const bool only_head = ends->head && !ends->embedding;
+    const tess_status status = check_rival(t, path, ends);
     tess_reader_release(&reader);
+    TRY(status);
     TRY(tess_state_dict_create(t->context, NULL, dict));
     TRY(tess_fsdp_get_state_dict(tess_model_fsdp(t->model), *dict));
     if (with_optimizer) TRY(tess_optim_get_state_dict(t->optim, *dict));

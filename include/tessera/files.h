@@ -23,10 +23,11 @@ typedef enum tess_format {
     TESS_FORMAT_SAFETENSORS = 2,     /* one file, or a Hugging Face folder */
     TESS_FORMAT_HDF5 = 3,            /* any other HDF5 file; read only */
     TESS_FORMAT_DCP_SAFETENSORS = 4, /* PyTorch DCP's sharded safetensors; read only */
-    TESS_FORMAT_DCP = 5              /* a native PyTorch DCP folder; read only */
+    TESS_FORMAT_DCP = 5,             /* a native PyTorch DCP folder */
+    TESS_FORMAT_TORCH = 6            /* torch.save's file, or a folder of them; read only */
 } tess_format;
 
-/* "sharded", "full", "safetensors", "hdf5", "dcp-safetensors", "dcp" or "invalid". */
+/* "sharded", "full", "safetensors", "hdf5", "dcp-safetensors", "dcp", "torch" or "invalid". */
 TESS_API const char *tess_format_name(tess_format format);
 
 /* A tensor in a checkpoint. Lent by pointer; later versions may append fields. */
@@ -36,6 +37,9 @@ typedef struct tess_stored_tensor {
     const char *const *aliases; /* its other names: tied weights are stored once */
     int32_t alias_count;
     tess_dtype dtype;
+    /* NULL, or PyTorch's name for a type that Tessera only copies, such as "complex64". `dtype` and
+     * `shape` then describe its bits as unsigned integers. */
+    const char *opaque_type;
 } tess_stored_tensor;
 
 /* A small value in a checkpoint. Lent by pointer; later versions may append fields. */
@@ -83,7 +87,8 @@ typedef struct tess_reader_opts {
     int32_t skip_checksums; /* non-zero: tess_reader_read trusts the payload */
     int32_t reserved;
     int64_t
-        max_chunk_bytes; /* refuses to unpack larger compressed HDF5 chunks; default: no limit */
+        max_chunk_bytes;  /* refuses to unpack larger compressed HDF5 chunks; default: no limit */
+    int64_t opaque_types; /* non-zero: lists tensors that have an `opaque_type`, not skips them */
 } tess_reader_opts;
 #define TESS_READER_OPTS(...) TESS_SIZED(tess_reader_opts, __VA_ARGS__)
 
@@ -144,7 +149,7 @@ TESS_API int64_t tess_reader_bytes_read(const tess_reader *reader);
 
 /* Sets *weights, for the caller to free(), to the checkpoint that `path` is or that lies in it as a
  * file, or to NULL if `path` is a folder with nothing that looks like weights. What does look so,
- * up to four folders down, and cannot be read is an error: a pickle, a partial download, a Git LFS
+ * up to four folders down, and cannot be read is an error: a GGUF, a partial download, a Git LFS
  * pointer. `ignored` names data files, and series whose steps do not count; any may be NULL. */
 TESS_API tess_status tess_file_find_weights(const char *path, const char *const *ignored,
                                             int64_t ignored_count, char **weights);
@@ -153,10 +158,10 @@ typedef struct tess_writer tess_writer;
 
 typedef struct tess_writer_opts {
     size_t struct_size;
-    tess_format format;     /* SHARDED, FULL or SAFETENSORS */
+    tess_format format;     /* SHARDED, FULL, SAFETENSORS or DCP */
     int32_t overwrite;      /* non-zero: publishing replaces a checkpoint that is at the path */
-    int64_t max_file_bytes; /* Hugging Face folders: payload per file, unless one tensor has more;
-                               default 5 GB */
+    int64_t max_file_bytes; /* Hugging Face and DCP folders: payload per file, unless one tensor has
+                               more; default 5 GB */
     tess_shape mesh;        /* SHARDED: the mesh that layouts refer to; default one rank */
     const char *const *axis_names; /* one per mesh axis; default "axis0", "axis1" and so on */
     int32_t
@@ -181,6 +186,10 @@ TESS_API void tess_writer_release(tess_writer **writer);
  * mesh; other formats use only the shape. The layout has no parts and no partial placements. */
 TESS_API tess_status tess_writer_add_tensor(tess_writer *writer, const char *name, tess_dtype dtype,
                                             const tess_layout *layout);
+
+/* Says that the latest tensor holds the bits of `type`, as a reader gave them. UNSUPPORTED if the
+ * format has no such type. */
+TESS_API tess_status tess_writer_set_opaque_type(tess_writer *writer, const char *type);
 
 /* Declares another name for the tensor `name`. */
 TESS_API tess_status tess_writer_add_alias(tess_writer *writer, const char *alias,

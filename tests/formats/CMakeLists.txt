@@ -20,7 +20,8 @@ if(TESSERA_FUZZ)
 endif()
 
 tess_add_suite(formats OFFLINE LIBRARIES formats_support formats_fuzz_targets
-               SOURCES dcp.c hdf5.c hostile.c main.c pickle.c safetensors.c text.c writer.c)
+               SOURCES dcp.c hdf5.c hostile.c main.c pickle.c safetensors.c text.c torch.c
+                       writer.c)
 
 add_library(formats_command STATIC command.c)
 target_link_libraries(formats_command PUBLIC formats_support)
@@ -41,4 +42,8 @@ if(TARGET tessera-llama)
   tess_add_test(formats_merge LABELS python
                 COMMAND sh -c "${with_python}" sh ${CMAKE_CURRENT_SOURCE_DIR}/merge.py
                         $<TARGET_FILE:tessera_tool> $<TARGET_FILE:tessera-llama>)
+  tess_add_test(formats_round_trip LABELS python
+                COMMAND sh -c "${with_python}" sh ${CMAKE_CURRENT_SOURCE_DIR}/round_trip.py
+                        $<TARGET_FILE:tessera_tool> $<TARGET_FILE:tessera-llama>
+                        ${MPIEXEC_EXECUTABLE})
 endif()

@@ -2,6 +2,7 @@
 
 #include "checkpoint/format/format.h"
 #include "checkpoint/format/torch_names.h"
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -62,6 +63,8 @@ static void every_type_stride_and_kind_of_value_is_read(void **state) {
 static void assert_names(const char *const *pairs) {
     tess_torch_names names = {0};
     for (const char *const *pair = pairs; *pair; pair += 2) tess_torch_names_survey(&names, *pair);
+    for (const char *const *pair = pairs; *pair; pair += 2)
+        tess_torch_names_check_rival(&names, *pair);
     for (const char *const *pair = pairs; *pair; pair += 2) {
         char *name = NULL;
         assert_ok(tess_torch_names_map(&names, pair[0], true, &name));
@@ -75,8 +78,12 @@ static void state_dicts_of_every_nesting_get_our_names(void **state) {
     ASSERT_NAMES("model/model.norm.weight", "model/model.norm.weight",
                  "optimizer/state/a.b/exp_avg", "optim/a.b/exp_avg", "exp_avg/a.b", "exp_avg/a.b",
                  "rng", "rng");
-    ASSERT_NAMES("app/model/w", "model/w", "app/optim/state/w/step", "optim/w/step",
-                 "teacher/model/w", "teacher/model/w");
+    ASSERT_NAMES("app/model/w", "model/w", "app/optim/state/w/step", "optim/w/step", "rng", "rng");
+    ASSERT_NAMES("app/model/w", "app/model/w", "teacher/model/w", "teacher/model/w");
+    ASSERT_NAMES("ema/model/a.w", "ema/model/a.w", "a.w", "model/a.w");
+    ASSERT_NAMES("swa/model/module.w", "swa/model/module.w", "net/w", "net/w");
+    ASSERT_NAMES("decoder.w", "model/decoder.w", "optimizer.state.exp_avg_sq.decoder.w",
+                 "optim/decoder.w/exp_avg_sq");
     ASSERT_NAMES("model.w", "model/w", "optim.state.w.exp_avg", "optim/w/exp_avg");
     ASSERT_NAMES("model.norm.weight", "model/model.norm.weight", "lm_head.weight",
                  "model/lm_head.weight");
@@ -134,6 +141,16 @@ static void bad_metadata_is_refused(void **state) {
     assert_refused("d", TESS_ERR_CORRUPT, "no .metadata");
 }
 
+static void other_programs_metadata_is_read_or_called_unsupported(void **state) {
+    assert_pattern(open_checkpoint(FIXTURE("dcp_subclassed")), "model/decoder.weight", TESS_F32,
+                   "[3, 4]");
+    assert_refused(FIXTURE("dcp_serialized"), TESS_ERR_UNSUPPORTED,
+                   "SerializationFormat.SAFETENSORS");
+    copy_folder(FIXTURE("dcp"), "d");
+    assert_int_equal(rename("d/.metadata", "d/__0.metadata"), 0);
+    assert_refused("d", TESS_ERR_UNSUPPORTED, "use_collectives=False");
+}
+
 static void a_missing_or_repeated_shard_is_refused(void **state) {
     const char *shards[] = {SHARD(1), SHARD(2), SHARD(3), SHARD(4)};
     for (int i = 0; i < 4; i++) {
@@ -172,14 +189,16 @@ static void the_cover_check_tells_tilings_from_all_else(void **state) {
 }
 
 int run_dcp_tests(void) {
-    const struct CMUnitTest dcp[] = {FOLDER_TEST(fsdp_and_tp_shards_read_as_pytorch_gathers_them),
-                                     FOLDER_TEST(sharded_safetensors_read_the_same),
-                                     FOLDER_TEST(every_type_stride_and_kind_of_value_is_read),
-                                     FOLDER_TEST(state_dicts_of_every_nesting_get_our_names),
-                                     FOLDER_TEST(a_flipped_bit_fails_the_checksum),
-                                     FOLDER_TEST(lost_files_fail_only_what_needs_them),
-                                     FOLDER_TEST(bad_metadata_is_refused),
-                                     FOLDER_TEST(a_missing_or_repeated_shard_is_refused),
-                                     FOLDER_TEST(the_cover_check_tells_tilings_from_all_else)};
+    const struct CMUnitTest dcp[] = {
+        FOLDER_TEST(fsdp_and_tp_shards_read_as_pytorch_gathers_them),
+        FOLDER_TEST(sharded_safetensors_read_the_same),
+        FOLDER_TEST(every_type_stride_and_kind_of_value_is_read),
+        FOLDER_TEST(state_dicts_of_every_nesting_get_our_names),
+        FOLDER_TEST(a_flipped_bit_fails_the_checksum),
+        FOLDER_TEST(lost_files_fail_only_what_needs_them),
+        FOLDER_TEST(bad_metadata_is_refused),
+        FOLDER_TEST(other_programs_metadata_is_read_or_called_unsupported),
+        FOLDER_TEST(a_missing_or_repeated_shard_is_refused),
+        FOLDER_TEST(the_cover_check_tells_tilings_from_all_else)};
     return cmocka_run_group_tests(dcp, NULL, NULL);
 }

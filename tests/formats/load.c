@@ -62,7 +62,8 @@ static void its_model_loads_alone(void **state) {
     load_and_compare(FIXTURE("dcp"), 4, &opts);
 }
 
-static void sharded_safetensors_and_plain_hdf5_load_too(void **state) {
+static void the_other_formats_load_too(void **state) {
+    load_and_compare(FIXTURE("torch_gathered.pt"), 4, NULL);
     load_and_compare(FIXTURE("dcp_safetensors"), 4, NULL);
     load_and_compare(FIXTURE("dcp_gathered.h5"), MAX_TENSORS, NULL);
 }
@@ -77,7 +78,9 @@ static tess_status open_and_verify(void *path) {
 
 static tess_status export_folder(void *path) {
     const tess_writer_opts opts =
-        TESS_WRITER_OPTS(.format = TESS_FORMAT_SAFETENSORS, .overwrite = 1);
+        TESS_WRITER_OPTS(.format =
+                             strstr(path, "to_dcp") ? TESS_FORMAT_DCP : TESS_FORMAT_SAFETENSORS,
+                         .overwrite = 1);
     const tess_layout scalar = {0};
     const tess_value config = {.kind = TESS_VALUE_STRING, .data = "{}", .bytes = 2};
     tess_writer *writer = NULL;
@@ -98,14 +101,21 @@ static void any_allocation_may_fail(void **state) {
     NEED_RANKS(1);
     char *folder = (char *)test_path("export");
     fail_each_allocation(export_folder, folder);
-    char *paths[] = {folder, FIXTURE("dcp_oddities"), FIXTURE("dcp_safetensors"),
-                     FIXTURE("plain.h5")};
-    for (int i = 0; i < 4; i++) fail_each_allocation(open_and_verify, paths[i]);
+    fail_each_allocation(export_folder, (char *)test_path("to_dcp"));
+    char *paths[] = {folder,
+                     FIXTURE("dcp_oddities"),
+                     FIXTURE("dcp_safetensors"),
+                     FIXTURE("plain.h5"),
+                     FIXTURE("torch.pt"),
+                     FIXTURE("torch_old.pt"),
+                     FIXTURE("torch_folder")};
+    for (size_t i = 0; i < sizeof paths / sizeof *paths; i++)
+        fail_each_allocation(open_and_verify, paths[i]);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         RANK_TEST(a_dcp_checkpoint_loads_on_another_mesh), RANK_TEST(its_model_loads_alone),
-        RANK_TEST(sharded_safetensors_and_plain_hdf5_load_too), RANK_TEST(any_allocation_may_fail)};
+        RANK_TEST(the_other_formats_load_too), RANK_TEST(any_allocation_may_fail)};
     return RUN_RANK_TESTS(tests);
 }

@@ -6,8 +6,13 @@ Unless it comes from training, element i of a tensor is i % 11 (a bool: i % 2), 
 """
 
 import argparse
+import json
+import os
+import pickle
 import shutil
 import tempfile
+import zipfile
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +24,7 @@ import torch.distributed.checkpoint as dcp
 import torch.multiprocessing
 from safetensors.torch import save_file
 from torch import nn
+from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -117,6 +123,99 @@ def write_dcp_oddities(out: Path) -> None:
     dcp.save({"app": {"model": model, **values}}, checkpoint_id=out / "dcp_oddities", no_dist=True)
 
 
+def write_opaque_types(out: Path) -> None:
+    names = (
+        "complex64",
+        "float8_e8m0fnu",
+        "float8_e4m3fnuz",
+        "float8_e5m2fnuz",
+        "float4_e2m1fn_x2",
+    )
+    tensors = {name: pattern(3, 8, dtype=torch.uint8).view(getattr(torch, name)) for name in names}
+    save_file(tensors | {"plain": pattern(2)}, out / "opaque.safetensors", {"format": "pt"})
+    bits = pattern(3, 4, dtype=torch.bfloat16).view(torch.int16).numpy().view("V2")
+    with h5py.File(out / "keras.h5", "w", libver=("v108", "v110")) as file:
+        file.create_dataset("layers/dense/vars/0", data=bits).attrs["dtype"] = "bfloat16"
+        file["unlabelled"] = bits
+        file["complex"] = np.ones(2, np.complex64)
+
+
+class Call:
+    """Unpickling it makes a folder."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return os.mkdir, ("made",)
+
+
+def write_torch_save(out: Path) -> None:
+    weight = pattern(9, 13)
+    module = nn.Sequential(nn.Module())
+    module[0].weight = nn.Parameter(pattern(2))
+    module[0].register_buffer("cache", pattern(2), persistent=False)
+    state = {
+        "state_dict": {
+            "embed.weight": weight,
+            "head.weight": nn.Parameter(weight),
+            "slice": weight.flatten()[11:110].view(9, 11)[::5],
+            "transposed": pattern(5, 7, dtype=torch.bfloat16).t().contiguous().t(),
+            "expanded": pattern(11, dtype=torch.int64).expand(3, 11),
+            "empty": pattern(0, 3),
+        },
+        "ema": {"model": {"embed.weight": weight + 20}},
+        "optimizer": {"state": {0: {"exp_avg": pattern(4)}}, "param_groups": [{"params": [0]}]},
+        "module": module,
+        "history": ["start", pattern()],
+        "epoch": 3,
+        "args": argparse.Namespace(lr=0.25),
+        "counts": defaultdict(int, a=2),
+        "seed": 2**100,
+        "call": Call(),
+        "sparse": torch.eye(2).to_sparse(),
+        "complex": torch.ones(2, dtype=torch.complex128),
+    }
+    torch.save(state, out / "torch.pt")
+    del state["module"]  # the old format would embed its source code
+    torch.save(state, out / "torch_old.pt", _use_new_zipfile_serialization=False)
+    with h5py.File(out / "dcp_gathered.h5") as file:
+        gathered = {name: torch.from_numpy(data[()]) for name, data in file["model"].items()}
+    torch.save(gathered, out / "torch_gathered.pt")
+
+    folder = out / "torch_folder"
+    folder.mkdir(exist_ok=True)
+    files = {f"model.{key}": f"pytorch_model-0000{n}-of-00002.bin" for n, key in enumerate("ab", 1)}
+    for size, (key, name) in enumerate(files.items(), 3):
+        torch.save({key: pattern(size)}, folder / name)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    with (
+        zipfile.ZipFile(folder / files["model.a"]) as plain,
+        zipfile.ZipFile(out / "torch_deflated.pt", "w", zipfile.ZIP_DEFLATED) as packed,
+    ):
+        for name in plain.namelist():
+            packed.writestr(name, plain.read(name))
+
+
+class OwnMetadata:
+    """A class of its own that also keeps the save plans, as Megatron-core has."""
+
+
+def write_dcp_variants(out: Path) -> None:
+    state = {"decoder.weight": pattern(3, 4)}
+    dcp.save(state, checkpoint_id=out / "dcp_subclassed", no_dist=True)
+    planner = dcp.DefaultSavePlanner()
+    planner.set_up_planner(state, is_coordinator=True)
+    path, metadata = out / "dcp_subclassed/.metadata", OwnMetadata()
+    vars(metadata).update(
+        vars(pickle.loads(path.read_bytes())),
+        storage_meta=None,
+        all_local_plans=[planner.create_local_plan()],
+    )
+    path.write_bytes(pickle.dumps(metadata))
+    writer = dcp.FileSystemWriter(
+        out / "dcp_serialized", serialization_format=SerializationFormat.SAFETENSORS
+    )
+    dcp.save(state, storage_writer=writer, no_dist=True)
+
+
 class Block(nn.Module):  # type: ignore[misc, unused-ignore]
     """Seven rows and three elements, so that FSDP's shards are uneven."""
 
@@ -169,7 +268,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     out = parser.parse_args().out
     out.mkdir(exist_ok=True)
-    for name in ("dcp", "dcp_oddities", "dcp_safetensors"):
+    for name in ("dcp", "dcp_oddities", "dcp_safetensors", "dcp_serialized", "dcp_subclassed"):
         shutil.rmtree(out / name, ignore_errors=True)
     write_safetensors(out)
     write_hdf5(out)
@@ -178,6 +277,9 @@ def main() -> None:
             write_dcp_trained, (out, f"{scratch}/store"), nprocs=4, start_method="fork"
         )
     write_dcp_oddities(out)
+    write_dcp_variants(out)
+    write_opaque_types(out)
+    write_torch_save(out)
 
 
 if __name__ == "__main__":

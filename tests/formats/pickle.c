@@ -19,15 +19,18 @@ static void assert_pickle_refused(const char *data, size_t bytes, tess_status st
     tess_pickle_clear(&pickle);
 }
 
-static void only_listed_types_and_operations_are_accepted(void **state) {
-    assert_pickle_refused(PICKLE("cos\nmkdir\n\x8C\x01x\x85R."), TESS_ERR_UNSUPPORTED,
-                          "'os.mkdir' is not among");
-    assert_pickle_refused(PICKLE("\x8C\x08"
-                                 "builtins\x8C\x04"
-                                 "eval\x93."),
-                          TESS_ERR_UNSUPPORTED, "'builtins.eval'");
-    assert_pickle_refused(PICKLE("ctorch\nload\n."), TESS_ERR_UNSUPPORTED, "'torch.load'");
-    assert_pickle_refused(PICKLE("ctorch\nSize\0x\n."), TESS_ERR_UNSUPPORTED, "not among");
+static void assert_only_recorded(const char *data, size_t bytes, const char *global) {
+    tess_pickle pickle;
+    assert_ok(tess_pickle_parse((const uint8_t *)data, bytes, &pickle));
+    assert_true(tess_pickled_is_a(pickle.root, global));
+    assert_string_equal(pickle.odd_call, global);
+    tess_pickle_clear(&pickle);
+}
+
+static void calls_are_only_recorded(void **state) {
+    assert_only_recorded(PICKLE("cos\nmkdir\n\x8C\x01x\x85R."), "os.mkdir");
+    assert_only_recorded(PICKLE("\x8C\x05torch\x8C\x04load\x93)R."), "torch.load");
+    assert_pickle_refused(PICKLE("ctorch\nSize\0x\n."), TESS_ERR_CORRUPT, "has a NUL");
     assert_pickle_refused(PICKLE("(ios\nmkdir\n."), TESS_ERR_UNSUPPORTED, "operation 0x69");
     assert_string_equal(names_in("."), "");
 }
@@ -109,8 +112,7 @@ static void cyclic_and_exploding_values_stay_opaque(void **state) {
 
 int run_pickle_tests(void) {
     const struct CMUnitTest pickle[] = {
-        FOLDER_TEST(only_listed_types_and_operations_are_accepted),
-        FOLDER_TEST(malformed_pickles_are_refused),
+        FOLDER_TEST(calls_are_only_recorded), FOLDER_TEST(malformed_pickles_are_refused),
         FOLDER_TEST(a_view_in_a_zip64_archive_stays_inside_its_storage),
         FOLDER_TEST(cyclic_and_exploding_values_stay_opaque)};
     return cmocka_run_group_tests(pickle, NULL, NULL);

@@ -99,12 +99,27 @@ static void malformed_files_are_refused_with_the_cause(void **state) {
     }
 }
 
+static void a_tensor_beyond_us_blocks_only_itself(void **state) {
+    static const char *const cases[][2] = {
+        {"'U64','shape':[1,1,1,1,1,1,1,1,1]", "9 dimensions; the limit is 8"},
+        {"'C64','shape':[1]", "cannot compute with complex64"},
+        {"'F4','shape':[16,1]", "not whole bytes"},
+        {"'I2','shape':[32]", "unsupported dtype I2"}};
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        put_safetensors("file",
+                        printed("{'a':{'dtype':%s,'data_offsets':[0,8]},"
+                                "'b':{'dtype':'F32','shape':[1],'data_offsets':[8,12]}}",
+                                cases[i][0]),
+                        12);
+        tess_reader *reader = open_checkpoint("file");
+        assert_pattern(reader, "model/b", TESS_F32, "[1]");
+        assert_null(tess_reader_find(reader, "model/a"));
+        assert_int_equal(tess_reader_skipped(reader, 0)->status, TESS_ERR_UNSUPPORTED);
+        assert_non_null(strstr(tess_reader_skipped(reader, 0)->reason, cases[i][1]));
+    }
+}
+
 static void files_over_a_limit_are_refused(void **state) {
-    put_safetensors("file", "{'a':{'dtype':'U8','shape':[1,1,1,1,1,1,1,1,1],'data_offsets':[0,1]}}",
-                    1);
-    assert_refused("file", TESS_ERR_UNSUPPORTED, "9 dimensions; the limit is 8");
-    put_safetensors("file", "{'a':{'dtype':'C64','shape':[1],'data_offsets':[0,8]}}", 8);
-    assert_refused("file", TESS_ERR_UNSUPPORTED, "unsupported dtype C64");
     put_safetensors("file", printed(ONE("%01100d"), 0), 8);
     assert_refused("file", TESS_ERR_CORRUPT, "the limit is 1024");
     enum { NESTED_BYTES = 3000000 };
@@ -127,8 +142,9 @@ static void common_mistakes_are_named(void **state) {
     put_text("lfs/model.safetensors", "version https://git-lfs.github.com/spec/v1\n");
     assert_refused("lfs", TESS_ERR_CORRUPT, "Git LFS pointer");
     put_text("old/pytorch_model.bin", "PK\3\4 and so on");
-    assert_refused("old", TESS_ERR_UNSUPPORTED, "save_pretrained");
-    assert_refused("old/pytorch_model.bin", TESS_ERR_CORRUPT, "torch.save");
+    assert_refused("old", TESS_ERR_CORRUPT, "pytorch_model.bin: the zip archive");
+    put_text("model.gguf", "GGUF and so on");
+    assert_refused("model.gguf", TESS_ERR_UNSUPPORTED, "GGUF");
     put_text("bare/config.json", "{}");
     assert_refused("bare", TESS_ERR_NOT_FOUND, "no checkpoint here");
     put_text("series/step-10", "");
@@ -229,6 +245,7 @@ int run_safetensors_tests(void) {
         FOLDER_TEST(a_rank_reads_only_its_own_part),
         FOLDER_TEST(offsets_past_four_gibibytes_are_read),
         FOLDER_TEST(malformed_files_are_refused_with_the_cause),
+        FOLDER_TEST(a_tensor_beyond_us_blocks_only_itself),
         FOLDER_TEST(files_over_a_limit_are_refused),
         FOLDER_TEST(common_mistakes_are_named),
         FOLDER_TEST(reads_a_hugging_face_folder_as_people_have_it),

@@ -9,6 +9,7 @@ int run_safetensors_tests(void);
 int run_hdf5_tests(void);
 int run_pickle_tests(void);
 int run_dcp_tests(void);
+int run_torch_tests(void);
 int run_writer_tests(void);
 int run_hostile_tests(void);
 

@@ -52,7 +52,7 @@ static void wrong_usage_exits_with_2(void **state) {
         {"convert a b", "needs --to"},
         {"convert a b --to full --no-sync --force", "could lose both"},
         {"convert a b --to", "--to needs a value"},
-        {"convert a b --to=dcp", "'dcp' is not sharded"},
+        {"convert a b --to=torch", "'torch' is not sharded"},
         {"convert a b --to full --dtype i32", "--dtype: 'i32'"},
         {"convert a b --to full --mesh dp=2", "--mesh needs --to sharded"},
         {"convert a b --to sharded --mesh 2x2", "such as dp=2,tp=2"},
@@ -98,7 +98,7 @@ static void inspect_lists_and_draws(void **state) {
                 json("{'name': 'step', 'kind': 'int', 'value': 2}"))
             .text);
     assert_json(TESSERA(0, "inspect @dcp_oddities --json --stats", json("'value': '00ff'"),
-                        json("'min': null"), "torch.complex64")
+                        json("'min': null"), json("'dtype': 'complex64'"))
                     .text);
     TESSERA(0, "inspect @plain.h5", "tied: hard", "title = naïve");
     TESSERA(1, "inspect s --shards nothing", "no tensor 'nothing'");
@@ -185,8 +185,32 @@ static void diff_reports_the_largest_difference(void **state) {
     TESSERA(0, "diff @dcp_safetensors @dcp --only model", "4 identical");
 }
 
+static void opaque_types_are_copied_where_they_fit(void **state) {
+    TESSERA(0, "inspect @opaque.safetensors --stats", "float8_e8m0fnu", "float4_e2m1fn_x2");
+    TESSERA(0, "convert @opaque.safetensors d --to dcp --dtype f32", "wrote 6 tensors");
+    TESSERA(0, "convert d back.safetensors --to safetensors", "wrote 6 tensors");
+    assert_same_bytes("back.safetensors", FIXTURE("opaque.safetensors"));
+    TESSERA(0, "diff d @opaque.safetensors", "6 identical");
+    TESSERA(1, "convert d s --to sharded", "cannot hold 'model/complex64'", "--exclude");
+    TESSERA(0, "convert d s --to sharded --include plain", "wrote 1 tensor");
+    TESSERA(0, "convert d t --to dcp --transpose *e8m0*", "wrote");
+    TESSERA(0, "inspect t --json", json("'dtype': 'float8_e8m0fnu', 'shape': [8, 3]"));
+    TESSERA(1, "convert d u --to dcp --transpose float4*", "only copied whole");
+    TESSERA(0, "convert @keras.h5 k --to safetensors --exclude unlabelled", "wrote 2 tensors");
+    assert_pattern(open_checkpoint("k"), "layers/dense/vars/0", TESS_BF16, "[3, 4]");
+}
+
+static void a_choice_between_two_models_is_never_silent(void **state) {
+    TESSERA(0, "convert @torch.pt a --to full --only model", "taking 'model/', not 'ema/model/'");
+    TESSERA(0, "convert @torch.pt two --to dcp --include *weight --rename model/=train/model/",
+            "wrote");
+    TESSERA(1, "convert two b --to full --only model", "'ema/model/' and 'train/model/'");
+    TESSERA(0, "convert two b --to full --only train/model --rename train/model/=model/", "wrote");
+    assert_pattern(open_checkpoint("b"), "model/embed.weight", TESS_F32, "[9, 13]");
+}
+
 static void casting_leaves_integers_and_step_counts_alone(void **state) {
-    TESSERA(1, "convert @dcp_oddities cast --to full --dtype bf16", "cannot read 'model/complex'",
+    TESSERA(1, "convert @dcp_oddities cast --to full --dtype bf16", "cannot hold 'model/complex'",
             "--exclude");
     TESSERA(0, "convert @dcp_oddities cast --to full --dtype bf16 --exclude complex", "wrote");
     tess_reader *reader = open_checkpoint("cast");
@@ -354,6 +378,8 @@ int main(void) {
         FOLDER_TEST(verify_lists_every_damaged_tensor),
         FOLDER_TEST(diff_reports_the_largest_difference),
         FOLDER_TEST(diff_compares_a_tied_name_that_one_side_lacks),
+        FOLDER_TEST(opaque_types_are_copied_where_they_fit),
+        FOLDER_TEST(a_choice_between_two_models_is_never_silent),
         FOLDER_TEST(casting_leaves_integers_and_step_counts_alone),
         FOLDER_TEST(filters_and_renames_choose_the_names),
         FOLDER_TEST(an_export_has_its_config_and_tokenizer),

@@ -195,9 +195,9 @@ static void only_a_checkpoint_is_replaced_and_only_on_request(void **state) {
 static void misuse_is_refused(void **state) {
     const float data[36] = {0};
     tess_writer *writer = NULL;
-    const tess_writer_opts opts = TESS_WRITER_OPTS(.format = TESS_FORMAT_DCP);
+    const tess_writer_opts opts = TESS_WRITER_OPTS(.format = TESS_FORMAT_TORCH);
     assert_error(tess_writer_create("out", &opts, &writer), TESS_ERR_ARGUMENT,
-                 "'dcp' cannot be written");
+                 "'torch' cannot be written");
     writer = start("out", TESS_FORMAT_SHARDED, false);
     const tess_layout partial = {.shape = TESS_SHAPE(2), .placements = {TESS_PARTIAL(TESS_SUM)}};
     assert_error(tess_writer_add_tensor(writer, "p", TESS_F32, &partial), TESS_ERR_ARGUMENT,

@@ -13,7 +13,11 @@ tess_status tess_plain_hdf5_scan(hid_t file, tess_catalog *catalog);
  * to close. */
 tess_dtype tess_plain_hdf5_dtype(hid_t type, hid_t *memory);
 
-/* Fails with CORRUPT, `what` and the innermost cause of HDF5's latest failure. */
+/* The same for a dataset, which may also be complex, or raw bytes whose type an attribute names. */
+tess_foreign_type tess_plain_hdf5_dataset_type(hid_t dataset, hid_t type, hid_t *memory);
+
+/* Fails with CORRUPT (UNSUPPORTED if the file is too new), `what` and the innermost cause of HDF5's
+ * latest failure. */
 tess_status tess_plain_hdf5_fail(const char *what);
 
 /* Closes an identifier of any kind, if it is one. */

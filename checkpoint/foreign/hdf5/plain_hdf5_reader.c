@@ -32,10 +32,12 @@ static herr_t take_innermost(unsigned depth, const H5E_error2_t *error, void *ca
 tess_status tess_plain_hdf5_fail(const char *what) {
     char cause[CAUSE_BYTES] = "HDF5 gives no cause";
     H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, take_innermost, cause);
-    if (!strstr(cause, "version number")) return TESS_FAIL(TESS_ERR_CORRUPT, "%s: %s", what, cause);
-    return TESS_FAIL(TESS_ERR_CORRUPT,
-                     "%s: %s; it is damaged or too new for HDF5 %d.%d (h5py's libver=\"latest\"?)",
-                     what, cause, H5_VERS_MAJOR, H5_VERS_MINOR);
+    if (!strstr(cause, "version number") || strstr(cause, "object header"))
+        return TESS_FAIL(TESS_ERR_CORRUPT, "%s: %s", what, cause);
+    return TESS_FAIL(
+        TESS_ERR_UNSUPPORTED,
+        "%s: %s; that version is unsupported by HDF5 %d.%d (h5py's libver=\"latest\"?)", what,
+        cause, H5_VERS_MAJOR, H5_VERS_MINOR);
 }
 
 void tess_plain_hdf5_close(hid_t id) {
@@ -67,7 +69,8 @@ static tess_status open_file(const tess_source *source, tess_catalog *catalog, r
     const hid_t access = H5Pcreate(H5P_FILE_ACCESS);
     H5Pset_file_locking(access, false, true); /* locks fail on some network file systems */
     r->file = H5Fopen(source->path, H5F_ACC_RDONLY, access);
-    const tess_status status = r->file < 0 ? tess_plain_hdf5_fail("damaged HDF5 file") : TESS_OK;
+    const tess_status status =
+        r->file < 0 ? tess_plain_hdf5_fail("cannot open the HDF5 file") : TESS_OK;
     tess_plain_hdf5_close(access);
     return status == TESS_OK ? tess_plain_hdf5_scan(r->file, catalog) : status;
 }
@@ -103,7 +106,7 @@ static tess_status select_dataset(reader *r, const tess_catalog_tensor *tensor) 
     if (r->dataset < 0) return tess_plain_hdf5_fail("cannot open it");
     r->space = H5Dget_space(r->dataset);
     const hid_t type = H5Dget_type(r->dataset), properties = H5Dget_create_plist(r->dataset);
-    const tess_dtype dtype = tess_plain_hdf5_dtype(type, &r->memory_type);
+    const tess_dtype dtype = tess_plain_hdf5_dataset_type(r->dataset, type, &r->memory_type).dtype;
     hsize_t chunk[TESS_MAX_DIMS] = {0};
     if (H5Pget_layout(properties) == H5D_CHUNKED) H5Pget_chunk(properties, TESS_MAX_DIMS, chunk);
     r->filtered = chunk[0] && H5Pget_nfilters(properties) > 0;

@@ -69,6 +69,50 @@ tess_dtype tess_plain_hdf5_dtype(hid_t type, hid_t *memory) {
     return TESS_DTYPE_DEFAULT;
 }
 
+/* Keras stores what NumPy lacks as opaque bytes with the attribute "dtype". */
+static tess_dtype labelled_dtype(hid_t dataset) {
+    static const char *const labels[] = {
+        [TESS_BF16] = "bfloat16", [TESS_F8_E4M3] = "float8_e4m3fn", [TESS_F8_E5M2] = "float8_e5m2"};
+    const hid_t attribute = H5Aopen(dataset, "dtype", H5P_DEFAULT);
+    const hid_t type = H5Aget_type(attribute), space = H5Aget_space(attribute);
+    char fixed[32] = "", *variable = NULL;
+    if (H5Tget_class(type) == H5T_STRING && H5Sget_simple_extent_npoints(space) == 1 &&
+        H5Tget_size(type) < sizeof fixed) {
+        H5Aread(attribute, type, H5Tis_variable_str(type) > 0 ? (void *)&variable : fixed);
+    }
+    tess_dtype dtype = TESS_DTYPE_DEFAULT;
+    for (size_t i = 0; i < TESS_COUNT_OF(labels); i++) {
+        if (labels[i] && strcmp(labels[i], variable ? variable : fixed) == 0) dtype = (tess_dtype)i;
+    }
+    H5free_memory(variable);
+    tess_plain_hdf5_close(space);
+    tess_plain_hdf5_close(type);
+    tess_plain_hdf5_close(attribute);
+    return dtype;
+}
+
+/* As h5py writes it. */
+static bool is_complex64(hid_t type) {
+    const hid_t complex = H5Tcreate(H5T_COMPOUND, 8);
+    const bool same = H5Tinsert(complex, "r", 0, H5T_IEEE_F32LE) >= 0 &&
+                      H5Tinsert(complex, "i", 4, H5T_IEEE_F32LE) >= 0 &&
+                      H5Tequal(type, complex) > 0;
+    tess_plain_hdf5_close(complex);
+    return same;
+}
+
+tess_foreign_type tess_plain_hdf5_dataset_type(hid_t dataset, hid_t type, hid_t *memory) {
+    const H5T_class_t kind = H5Tget_class(type);
+    tess_foreign_type found = {0};
+    if (kind == H5T_OPAQUE) found.dtype = labelled_dtype(dataset);
+    if (kind == H5T_COMPOUND && is_complex64(type))
+        found = (tess_foreign_type){TESS_U64, "complex64"};
+    if (tess_dtype_bytes(found.dtype) != H5Tget_size(type))
+        return (tess_foreign_type){.dtype = tess_plain_hdf5_dtype(type, memory)};
+    if (memory) *memory = H5Tcopy(type);
+    return found;
+}
+
 /* A dataset or an attribute, open. */
 typedef struct item {
     hid_t id, type, space;
@@ -210,9 +254,9 @@ static tess_status check_storage(hid_t dataset) {
 }
 
 static tess_status add_tensor(scan *s, const char *path, const char *address, const item *it) {
-    const tess_dtype dtype = tess_plain_hdf5_dtype(it->type, NULL);
+    const tess_foreign_type type = tess_plain_hdf5_dataset_type(it->id, it->type, NULL);
     const int ndim = H5Sget_simple_extent_ndims(it->space);
-    if (!dtype || ndim < 0 || H5Sget_simple_extent_type(it->space) == H5S_NULL) {
+    if (!type.dtype || ndim < 0 || H5Sget_simple_extent_type(it->space) == H5S_NULL) {
         return TESS_FAIL(TESS_ERR_UNSUPPORTED, "it is not an array of plain numbers");
     }
     if (ndim > TESS_MAX_DIMS) {
@@ -224,7 +268,7 @@ static tess_status add_tensor(scan *s, const char *path, const char *address, co
     tess_shape shape = {.ndim = ndim};
     for (int d = 0; d < ndim; d++) shape.dims[d] = (int64_t)dims[d];
     const int64_t id = s->catalog->info.tensor_count;
-    TESS_TRY(tess_catalog_add_tensor(s->catalog, path, dtype, &shape));
+    TESS_TRY(tess_catalog_add_foreign(s->catalog, path, type, &shape));
     TESS_TRY(tess_json_put(s->by_address, address, json_integer(id)));
     return tess_json_put(s->by_path, path, json_integer(id));
 }

@@ -13,8 +13,9 @@
 
 typedef struct tess_safetensors_entry {
     const char *name; /* lent by the header's text */
-    tess_dtype dtype;
-    tess_shape shape;
+    tess_foreign_type type;
+    tess_shape shape;   /* of a type of under 8 bits, the last extent counts bytes */
+    char *unsupported;  /* NULL, or why it has neither; freed with the header */
     int64_t begin, end; /* bytes from the start of the payload */
 } tess_safetensors_entry;
 
@@ -36,6 +37,9 @@ bool tess_safetensors_header_has(const tess_safetensors_header *header, const ch
  * implementation does, widest type first, which aligns them all, and sets their begin and end. */
 tess_status tess_safetensors_header_write(tess_safetensors_entry **entries, int64_t count,
                                           json_t *metadata, char **data, int64_t *bytes);
+
+/* The `opaque_type` of a tess_writer_format. */
+tess_foreign_type tess_safetensors_opaque_type(const char *name);
 
 /* Reads a JSON array of non-negative integers as a shape. */
 tess_status tess_safetensors_parse_shape(const json_t *array, const char *what, tess_shape *shape);

@@ -1,5 +1,6 @@
 #include "checkpoint/foreign/safetensors/safetensors.h"
 
+#include "checkpoint/format/weight_files.h"
 #include <stdlib.h>
 
 #define METADATA "__metadata__"
@@ -7,21 +8,49 @@
 /* In the order that the reference implementation lays them out. */
 static const struct {
     const char *name;
-    tess_dtype dtype;
-} dtypes[] = {{"U64", TESS_U64},   {"I64", TESS_I64},         {"F64", TESS_F64},
-              {"F32", TESS_F32},   {"U32", TESS_U32},         {"I32", TESS_I32},
-              {"BF16", TESS_BF16}, {"F16", TESS_F16},         {"U16", TESS_U16},
-              {"I16", TESS_I16},   {"F8_E4M3", TESS_F8_E4M3}, {"F8_E5M2", TESS_F8_E5M2},
-              {"I8", TESS_I8},     {"U8", TESS_U8},           {"BOOL", TESS_BOOL}};
+    tess_foreign_type type;
+    int64_t packed_bits; /* of an element, if under 8 */
+} dtypes[] = {{"U64", {TESS_U64}},
+              {"I64", {TESS_I64}},
+              {"F64", {TESS_F64}},
+              {"C64", {TESS_U64, "complex64"}},
+              {"F32", {TESS_F32}},
+              {"U32", {TESS_U32}},
+              {"I32", {TESS_I32}},
+              {"BF16", {TESS_BF16}},
+              {"F16", {TESS_F16}},
+              {"U16", {TESS_U16}},
+              {"I16", {TESS_I16}},
+              {"F8_E5M2FNUZ", {TESS_U8, "float8_e5m2fnuz"}},
+              {"F8_E4M3FNUZ", {TESS_U8, "float8_e4m3fnuz"}},
+              {"F8_E8M0", {TESS_U8, "float8_e8m0fnu"}},
+              {"F8_E4M3", {TESS_F8_E4M3}},
+              {"F8_E5M2", {TESS_F8_E5M2}},
+              {"I8", {TESS_I8}},
+              {"U8", {TESS_U8}},
+              {"F6_E3M2", {TESS_U8, "float6_e3m2fn"}, 6},
+              {"F6_E2M3", {TESS_U8, "float6_e2m3fn"}, 6},
+              {"F4", {TESS_U8, "float4_e2m1fn_x2"}, 4},
+              {"BOOL", {TESS_BOOL}}};
 
-static size_t place_of(tess_dtype dtype) {
+static size_t place_of(tess_foreign_type type) {
     size_t i = 0;
-    while (i + 1 < TESS_COUNT_OF(dtypes) && dtypes[i].dtype != dtype) i++;
+    while (i + 1 < TESS_COUNT_OF(dtypes) &&
+           (dtypes[i].type.dtype != type.dtype || dtypes[i].type.opaque != type.opaque))
+        i++;
     return i;
 }
 
+tess_foreign_type tess_safetensors_opaque_type(const char *name) {
+    for (size_t i = 0; i < TESS_COUNT_OF(dtypes); i++) {
+        if (dtypes[i].type.opaque && strcmp(dtypes[i].type.opaque, name) == 0)
+            return dtypes[i].type;
+    }
+    return (tess_foreign_type){0};
+}
+
 static int64_t payload_bytes(const tess_safetensors_entry *entry) {
-    return tess_shape_numel(&entry->shape) * (int64_t)tess_dtype_bytes(entry->dtype);
+    return tess_shape_numel(&entry->shape) * (int64_t)tess_dtype_bytes(entry->type.dtype);
 }
 
 tess_status tess_safetensors_parse_shape(const json_t *array, const char *what, tess_shape *shape) {
@@ -41,21 +70,41 @@ tess_status tess_safetensors_parse_shape(const json_t *array, const char *what, 
     return TESS_OK;
 }
 
+static tess_status parse_type(const char *dtype, const json_t *dims,
+                              tess_safetensors_entry *entry) {
+    size_t i = 0;
+    while (i < TESS_COUNT_OF(dtypes) && strcmp(dtypes[i].name, dtype) != 0) i++;
+    if (i == TESS_COUNT_OF(dtypes))
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED, "unsupported dtype %.40s", dtype);
+    tess_shape shape;
+    TESS_TRY(tess_safetensors_parse_shape(dims, "shape", &shape));
+    TESS_TRY(tess_shape_check(&shape, "its shape", NULL));
+    const int64_t bits = dtypes[i].packed_bits;
+    if (bits) {
+        int64_t *row = &shape.dims[tess_max(0, shape.ndim - 1)];
+        if (!shape.ndim || *row % 8 * bits % 8)
+            return TESS_FAIL(TESS_ERR_UNSUPPORTED, "its rows of %s are not whole bytes", dtype);
+        *row = *row / 8 * bits + *row % 8 * bits / 8;
+    }
+    entry->type = dtypes[i].type;
+    entry->shape = shape;
+    return TESS_OK;
+}
+
 static tess_status parse_entry(const json_t *json, tess_safetensors_entry *entry) {
     const char *dtype = json_string_value(json_object_get(json, "dtype"));
     if (!dtype) return TESS_FAIL(TESS_ERR_CORRUPT, "it has no \"dtype\"");
-    for (size_t i = 0; i < TESS_COUNT_OF(dtypes); i++) {
-        if (strcmp(dtypes[i].name, dtype) == 0) entry->dtype = dtypes[i].dtype;
-    }
-    if (!entry->dtype) return TESS_FAIL(TESS_ERR_UNSUPPORTED, "unsupported dtype %.40s", dtype);
-    TESS_TRY(tess_safetensors_parse_shape(json_object_get(json, "shape"), "shape", &entry->shape));
-    TESS_TRY(tess_shape_check(&entry->shape, "its shape", NULL));
+    const tess_status status = parse_type(dtype, json_object_get(json, "shape"), entry);
+    TESS_TRY(status == TESS_ERR_UNSUPPORTED
+                 ? tess_string_copy(tess_error_message(), &entry->unsupported)
+                 : status);
     tess_shape range;
     TESS_TRY(tess_safetensors_parse_shape(json_object_get(json, "data_offsets"), "data_offsets",
                                           &range));
     entry->begin = range.dims[0];
     entry->end = range.dims[1];
-    if (range.ndim != 2 || entry->end - entry->begin != payload_bytes(entry)) {
+    if (range.ndim != 2 || entry->end < entry->begin ||
+        (!entry->unsupported && entry->end - entry->begin != payload_bytes(entry))) {
         return TESS_FAIL(TESS_ERR_CORRUPT, "%s %s takes %" PRId64 " bytes, but data_offsets is %s",
                          dtype, tess_shape_format(&entry->shape).text, payload_bytes(entry),
                          tess_shape_format(&range).text);
@@ -179,36 +228,14 @@ bool tess_safetensors_header_has(const tess_safetensors_header *header, const ch
     return bsearch(&key, header->entries, (size_t)header->count, sizeof key, compare_names) != NULL;
 }
 
-/* Says what a file is instead, where that is a common mistake. */
-static tess_status refuse(const char *head, int64_t file_bytes) {
-    static const struct {
-        const char *start, *meaning;
-    } kinds[] = {
-        {"version https://", "a Git LFS pointer, not the data; run `git lfs pull`"},
-        {"PK\3\4", "a zip archive, as torch.save writes; save it as safetensors or with DCP"},
-        {"GGUF", "a GGUF file, which Tessera does not read"},
-        {"<!", "a web page, perhaps from a failed download"},
-        {"<html", "a web page, perhaps from a failed download"}};
-    for (size_t i = 0; i < TESS_COUNT_OF(kinds); i++) {
-        if (tess_starts_with(head, kinds[i].start)) {
-            return TESS_FAIL(TESS_ERR_CORRUPT, "this is %s", kinds[i].meaning);
-        }
-    }
-    if (file_bytes == 0) return TESS_FAIL(TESS_ERR_CORRUPT, "the file is empty");
-    if (file_bytes < 10) {
-        return TESS_FAIL(TESS_ERR_CORRUPT, "truncated: it has only %" PRId64 " bytes", file_bytes);
-    }
-    return TESS_FAIL(TESS_ERR_CORRUPT,
-                     "not a checkpoint: it starts like neither HDF5 nor safetensors");
-}
-
 tess_status tess_safetensors_header_read(const tess_io_file *file,
                                          tess_safetensors_header *header) {
     *header = (tess_safetensors_header){0};
-    char head[32] = {0};
-    TESS_TRY(tess_io_read(file, head, tess_min(sizeof head - 1, file->bytes), 0));
-    if (head[8 + strspn(head + 8, " \t\r\n")] != '{') return refuse(head, file->bytes);
-    const uint64_t length = tess_little_endian(head, 8);
+    tess_file_head head;
+    TESS_TRY(tess_file_head_read(file, &head));
+    if (head.text[8 + strspn(head.text + 8, " \t\r\n")] != '{')
+        return tess_file_head_refuse(&head, file->bytes);
+    const uint64_t length = tess_little_endian(head.text, 8);
     if (length > TESS_SAFETENSORS_MAX_HEADER_BYTES) {
         return TESS_FAIL(TESS_ERR_CORRUPT, "the header claims %" PRIu64 " bytes; the limit is %d",
                          length, TESS_SAFETENSORS_MAX_HEADER_BYTES);
@@ -229,6 +256,7 @@ tess_status tess_safetensors_header_read(const tess_io_file *file,
 
 void tess_safetensors_header_clear(tess_safetensors_header *header) {
     json_decref(header->metadata);
+    for (int64_t i = 0; i < header->count; i++) free(header->entries[i].unsupported);
     free(header->text);
     free(header->entries);
     *header = (tess_safetensors_header){0};
@@ -237,18 +265,23 @@ void tess_safetensors_header_clear(tess_safetensors_header *header) {
 static int compare_layout(const void *a, const void *b) {
     const tess_safetensors_entry *x = *(tess_safetensors_entry *const *)a;
     const tess_safetensors_entry *y = *(tess_safetensors_entry *const *)b;
-    if (x->dtype != y->dtype) return place_of(x->dtype) < place_of(y->dtype) ? -1 : 1;
+    if (place_of(x->type) != place_of(y->type))
+        return place_of(x->type) < place_of(y->type) ? -1 : 1;
     return strcmp(x->name, y->name);
 }
 
 static tess_status put_entry(json_t *header, const tess_safetensors_entry *entry) {
     json_t *json =
-        json_pack("{s:s, s:[], s:[II]}", "dtype", dtypes[place_of(entry->dtype)].name, "shape",
+        json_pack("{s:s, s:[], s:[II]}", "dtype", dtypes[place_of(entry->type)].name, "shape",
                   "data_offsets", (json_int_t)entry->begin, (json_int_t)entry->end);
     TESS_TRY(tess_json_put(header, entry->name, json));
     for (int64_t d = 0; d < entry->shape.ndim; d++) {
-        TESS_TRY(tess_json_put(json_object_get(json, "shape"), NULL,
-                               json_integer(entry->shape.dims[d])));
+        const int64_t bits = dtypes[place_of(entry->type)].packed_bits,
+                      extent = entry->shape.dims[d];
+        const bool packed = bits && d == entry->shape.ndim - 1;
+        TESS_TRY(tess_json_put(
+            json_object_get(json, "shape"), NULL,
+            json_integer(packed ? extent / bits * 8 + extent % bits * 8 / bits : extent)));
     }
     return TESS_OK;
 }

@@ -1,14 +1,15 @@
 /* Safetensors: one file, a Hugging Face folder, or the shards that PyTorch DCP writes. */
 #include "checkpoint/foreign/safetensors/safetensors.h"
-#include "checkpoint/format/chunks.h"
 #include "checkpoint/format/torch_names.h"
+#include "checkpoint/format/weight_files.h"
 
 #include <stdlib.h>
 
 /* A tensor of one file: all of a tensor, or one of DCP's shards. */
 typedef struct fragment {
     char *name;
-    tess_dtype dtype;
+    tess_foreign_type type;
+    char *unsupported; /* why, if it has no type */
     bool verbatim, is_shard;
     tess_file_chunk chunk;
 } fragment;
@@ -16,91 +17,14 @@ typedef struct fragment {
 typedef struct survey {
     tess_chunk_store *store;
     tess_catalog *catalog;
-    json_t *index, *weight_map; /* NULL without an index */
-    json_t *seen;               /* keys of metadata */
+    json_t *weight_map; /* NULL without an index */
+    json_t *seen;       /* keys of metadata */
     fragment *fragments;
     size_t count, capacity;
     bool sharded;
 } survey;
 
-static tess_status add_file(survey *s, const char *name) {
-    const int64_t shard = tess_number_after(name, "shard-");
-    return tess_chunks_add_file(s->store, name, shard > 0 ? shard - 1 : -1);
-}
-
-static tess_status add_indexed_files(survey *s, json_t *files, const char *index_name) {
-    const char *tensor;
-    json_t *file;
-    json_object_foreach(s->weight_map, tensor, file) {
-        const char *name = json_string_value(file);
-        if (!name) {
-            return TESS_FAIL(TESS_ERR_CORRUPT, "%s gives no file name for '%s'", index_name,
-                             tensor);
-        }
-        if (json_object_get(files, name)) continue;
-        TESS_TRY(tess_json_put(files, name, json_true()));
-        TESS_TRY(tess_error_wrap(add_file(s, name), "%s", index_name));
-    }
-    return TESS_OK;
-}
-
-static tess_status read_index(survey *s, const char *name) {
-    char *path = NULL, *text = NULL;
-    json_t *files = json_object();
-    tess_status status;
-    TESS_TRY_GOTO(tess_io_join(s->store->folder, name, &path));
-    TESS_TRY_GOTO(tess_file_read_text(path, &text));
-    TESS_TRY_GOTO(tess_json_parse(text, strlen(text), JSON_REJECT_DUPLICATES, name, &s->index));
-    s->weight_map = json_object_get(s->index, "weight_map");
-    status = json_is_object(s->weight_map)
-                 ? add_indexed_files(s, files, name)
-                 : TESS_FAIL(TESS_ERR_CORRUPT, "%s has no \"weight_map\" object", name);
-cleanup:
-    json_decref(files);
-    free(text);
-    free(path);
-    return status;
-}
-
-/* Without an index, only names such as model-00001-of-00003 can tell that a file is missing. */
-static tess_status check_series(const tess_chunk_store *store) {
-    for (int64_t i = 0; i < store->file_count; i++) {
-        const tess_chunk_file *file = &store->files[i];
-        const char *tail = strstr(file->name, "-of-");
-        if (!tail || file->rank >= 0) continue;
-        const int64_t promised = tess_number_after(tail, "-of-");
-        if (promised <= store->file_count) continue;
-        return TESS_FAIL(TESS_ERR_CORRUPT,
-                         "incomplete: %s is one of %" PRId64 " files, but the folder has %" PRId64,
-                         file->name, promised, store->file_count);
-    }
-    return TESS_OK;
-}
-
-/* Chooses as transformers does: model.safetensors, else an index; failing both, every file. */
-static tess_status choose_files(survey *s, const tess_io_listing *listing) {
-    const char *index = NULL, *pickled = NULL;
-    for (int64_t i = 0; i < listing->count; i++) {
-        const char *name = listing->names[i];
-        if (strcmp(name, TESS_SAFETENSORS_SINGLE) == 0) return add_file(s, name);
-        if (name[0] != '.' && tess_ends_with(name, ".safetensors.index.json") &&
-            (!index || strcmp(name, TESS_SAFETENSORS_INDEX) == 0)) {
-            index = name;
-        }
-        if (tess_starts_with(name, "pytorch_model") && tess_ends_with(name, ".bin")) pickled = name;
-    }
-    if (index) return read_index(s, index);
-    for (int64_t i = 0; i < listing->count; i++) {
-        const char *name = listing->names[i];
-        if (name[0] != '.' && tess_ends_with(name, ".safetensors")) TESS_TRY(add_file(s, name));
-    }
-    if (s->store->file_count) return check_series(s->store);
-    if (pickled) {
-        return TESS_FAIL(TESS_ERR_UNSUPPORTED,
-                         "the weights are in %s, which Tessera does not read; load the model in "
-                         "transformers and call save_pretrained to get safetensors",
-                         pickled);
-    }
+static tess_status explain_folder(const tess_io_listing *listing) {
     for (int64_t i = 0; i < listing->count; i++) {
         if (tess_number_after(listing->names[i], "step-") < 0) continue;
         return TESS_FAIL(TESS_ERR_NOT_FOUND,
@@ -112,18 +36,13 @@ static tess_status choose_files(survey *s, const tess_io_listing *listing) {
 }
 
 static tess_status find_files(survey *s, const tess_source *source) {
-    if (source->is_folder) {
-        tess_io_listing listing = {0};
-        TESS_TRY(tess_io_list(source->path, &listing));
-        const tess_status status = choose_files(s, &listing);
-        tess_io_listing_free(&listing);
-        return status;
-    }
-    if (!tess_ends_with(source->path, ".index.json")) return add_file(s, source->path);
-    char *name = NULL;
-    TESS_TRY(tess_io_split(source->path, &s->store->folder, &name));
-    const tess_status status = read_index(s, name);
-    free(name);
+    TESS_TRY(tess_weight_files_add(s->store, source, TESS_SAFETENSORS_SINGLE, "*.safetensors",
+                                   &s->weight_map));
+    if (s->store->file_count || s->weight_map) return TESS_OK;
+    tess_io_listing listing = {0};
+    TESS_TRY(tess_io_list(source->path, &listing));
+    const tess_status status = explain_folder(&listing);
+    tess_io_listing_free(&listing);
     return status;
 }
 
@@ -155,14 +74,16 @@ static tess_status add_fragments(survey *s, int64_t file, const tess_safetensors
         const char *home = json_string_value(json_object_get(s->weight_map, entry->name));
         if (home && strcmp(home, s->store->files[file].name) != 0 && !sharding) continue;
         fragment *f = &s->fragments[s->count++];
-        f->dtype = entry->dtype;
+        f->type = entry->type;
+        TESS_TRY(tess_string_copy(entry->unsupported, &f->unsupported));
         f->verbatim = json_object_get(verbatim, entry->name) != NULL;
         f->chunk = (tess_file_chunk){.box = tess_box_whole(&entry->shape),
                                      .file = file,
                                      .position = header->payload_position + entry->begin};
         TESS_TRY(tess_string_copy(entry->name, &f->name));
         const json_t *info = json_object_get(sharding, entry->name);
-        if (info) TESS_TRY(tess_error_wrap(place_shard(info, f), "tensor '%s'", entry->name));
+        if (info && !f->unsupported)
+            TESS_TRY(tess_error_wrap(place_shard(info, f), "tensor '%s'", entry->name));
     }
     return TESS_OK;
 }
@@ -201,8 +122,9 @@ static tess_status infer_shape(const survey *s, const fragment *group, size_t co
     bool any_elements = false;
     for (const fragment *f = group; f < group + count; f++) {
         const tess_box *box = &f->chunk.box;
-        if (f != group && (!f->is_shard || !group->is_shard || f->dtype != group->dtype ||
-                           box->ndim != group->chunk.box.ndim)) {
+        if (f != group &&
+            (!f->is_shard || !group->is_shard || f->type.dtype != group->type.dtype ||
+             f->type.opaque != group->type.opaque || box->ndim != group->chunk.box.ndim)) {
             return TESS_FAIL(
                 TESS_ERR_CORRUPT, "tensor '%s' is in both %s and %s%s", f->name,
                 s->store->files[group->chunk.file].name, s->store->files[f->chunk.file].name,
@@ -219,26 +141,32 @@ static tess_status infer_shape(const survey *s, const fragment *group, size_t co
     return TESS_OK;
 }
 
-static tess_status add_tensor(survey *s, const tess_torch_names *names, const fragment *group,
-                              size_t count) {
+static tess_status add_tensor(survey *s, const char *name, const fragment *group, size_t count) {
+    if (group->unsupported) return TESS_FAIL(TESS_ERR_UNSUPPORTED, "%s", group->unsupported);
     tess_shape shape;
-    char *name = NULL;
     TESS_TRY(infer_shape(s, group, count, &shape));
-    TESS_TRY(s->sharded
-                 ? tess_torch_names_map(names, group->name, true, &name)
-                 : tess_string_format(&name, "%s%s", group->verbatim ? "" : TESS_MODEL_PREFIX,
-                                      group->name));
-    tess_status status = tess_chunks_add_tensor(s->store, s->catalog, name, group->dtype, &shape);
-    free(name);
-    TESS_TRY(status);
+    TESS_TRY(tess_chunks_add_tensor(s->store, s->catalog, name, group->type, &shape));
     for (size_t i = 0; i < count; i++)
         TESS_TRY(tess_chunks_add(s->store, s->catalog, &group[i].chunk));
     /* A lost file also shortens the tensors whose last shard it held, and nothing would show that.
      * So one tensor with a hole fails the whole folder. */
     const tess_catalog_tensor *tensor = &s->catalog->tensors[s->catalog->info.tensor_count - 1];
-    status = tess_chunks_check_cover(s->store, tensor);
+    const tess_status status = tess_chunks_check_cover(s->store, tensor);
     return tess_error_wrap(status, "a shard file is missing or does not belong here: tensor '%s'",
                            tensor->stored.name);
+}
+
+static tess_status add_or_skip(survey *s, const tess_torch_names *names, const fragment *group,
+                               size_t count) {
+    char *name = NULL;
+    TESS_TRY(s->sharded
+                 ? tess_torch_names_map(names, group->name, true, &name)
+                 : tess_string_format(&name, "%s%s", group->verbatim ? "" : TESS_MODEL_PREFIX,
+                                      group->name));
+    tess_status status = add_tensor(s, name, group, count);
+    if (status == TESS_ERR_UNSUPPORTED) status = tess_catalog_skip(s->catalog, name, true, status);
+    free(name);
+    return status;
 }
 
 static int compare_name(const void *name, const void *item) {
@@ -257,10 +185,12 @@ static tess_status add_tensors(survey *s) {
     }
     tess_torch_names names = {0};
     for (size_t i = 0; i < s->count; i++) tess_torch_names_survey(&names, s->fragments[i].name);
+    for (size_t i = 0; i < s->count; i++)
+        tess_torch_names_check_rival(&names, s->fragments[i].name);
     for (size_t first = 0, end = 0; first < s->count; first = end) {
         while (end < s->count && compare_name(s->fragments[first].name, &s->fragments[end]) == 0)
             end++;
-        TESS_TRY(add_tensor(s, &names, &s->fragments[first], end - first));
+        TESS_TRY(add_or_skip(s, &names, &s->fragments[first], end - first));
     }
     return TESS_OK;
 }
@@ -280,9 +210,12 @@ static tess_status open_safetensors(const tess_source *source, tess_catalog *cat
     TESS_TRY_GOTO(add_tensors(&s));
     status = tess_chunks_add_config(s.store, catalog);
 cleanup:
-    for (size_t i = 0; i < s.count; i++) free(s.fragments[i].name);
+    for (size_t i = 0; i < s.count; i++) {
+        free(s.fragments[i].name);
+        free(s.fragments[i].unsupported);
+    }
     free(s.fragments);
-    json_decref(s.index);
+    json_decref(s.weight_map);
     json_decref(s.seen);
     return status;
 }

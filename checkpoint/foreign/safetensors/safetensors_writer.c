@@ -44,14 +44,18 @@ static tess_status check_name(const char *name) {
 static tess_status add_entry(writer *w, const tess_stored_tensor *tensor, const char *name) {
     const bool in_model = tess_starts_with(name, TESS_MODEL_PREFIX);
     const char *key = in_model ? name + strlen(TESS_MODEL_PREFIX) : name;
+    if (tensor->opaque_type && strstr(tensor->opaque_type, "_x2") && !tensor->shape.ndim) {
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED, "safetensors cannot hold '%s', a packed scalar",
+                         name);
+    }
     if (strcmp(key, "__metadata__") == 0 || json_object_get(w->weight_map, key)) {
         return TESS_FAIL(TESS_ERR_ARGUMENT, "tensor '%s' would be stored as '%s', which is taken",
                          name, key);
     }
     TESS_TRY(tess_json_put(w->weight_map, key, json_null()));
     if (!in_model) TESS_TRY(tess_json_put(w->verbatim, key, json_true()));
-    w->entries[w->entry_count++] =
-        (tess_safetensors_entry){.name = key, .dtype = tensor->dtype, .shape = tensor->shape};
+    w->entries[w->entry_count++] = (tess_safetensors_entry){
+        .name = key, .type = {tensor->dtype, tensor->opaque_type}, .shape = tensor->shape};
     return TESS_OK;
 }
 
@@ -299,7 +303,7 @@ static tess_status append(void *state, int64_t index, int64_t begin_numel, const
     }
     for (int64_t i = tensor->first; i < tensor->end; i++) {
         const tess_safetensors_entry *entry = &w->entries[i];
-        const int64_t item_bytes = (int64_t)tess_dtype_bytes(entry->dtype);
+        const int64_t item_bytes = (int64_t)tess_dtype_bytes(entry->type.dtype);
         TESS_TRY(
             tess_spool_write(w->spool, &w->current, data, numel * item_bytes,
                              file->payload_position + entry->begin + begin_numel * item_bytes));
@@ -327,5 +331,8 @@ static void close_writer(void *state) {
     free(w);
 }
 
-const tess_writer_format tess_safetensors_writer = {
-    .begin = begin, .append = append, .publish = publish, .close = close_writer};
+const tess_writer_format tess_safetensors_writer = {.opaque_type = tess_safetensors_opaque_type,
+                                                    .begin = begin,
+                                                    .append = append,
+                                                    .publish = publish,
+                                                    .close = close_writer};

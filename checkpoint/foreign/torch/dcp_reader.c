@@ -1,6 +1,5 @@
 /* A native PyTorch DCP folder. Its .metadata is a pickle with the type, shape and chunks of each
  * tensor, and with the file, offset and length of the torch.save archive of each chunk or value. */
-#include "checkpoint/foreign/torch/pickle.h"
 #include "checkpoint/foreign/torch/torch_save.h"
 #include "checkpoint/format/text.h"
 #include "checkpoint/format/torch_names.h"
@@ -24,8 +23,9 @@ typedef struct survey {
     tess_catalog *catalog;
     location *locations; /* sorted */
     size_t location_count;
-    json_t *files; /* name -> index */
-    json_t *paths; /* flattened key -> its levels joined by "/" */
+    json_t *files;  /* name -> index */
+    json_t *paths;  /* flattened key -> its levels joined by "/" */
+    json_t *owners; /* the place of a tensor's first chunk -> its id */
     tess_torch_names names;
     int64_t
         chunk_budget; /* entries can share one list of chunks, which must not multiply the work */
@@ -86,7 +86,7 @@ static tess_status read_location(survey *s, const tess_pickled *index, const tes
     if (tess_pickled_length(transforms) > 0) {
         const char *transform = name_of(tess_pickled_item(transforms, 0));
         return TESS_FAIL(TESS_ERR_UNSUPPORTED,
-                         "it was saved through the extension '%s'; save it without",
+                         "it was saved through the extension '%s', which is unsupported",
                          transform ? transform : "?");
     }
     return file_index(s, file, &out->file);
@@ -139,7 +139,8 @@ static const char *path_of(const survey *s, const char *key) {
     return path ? path : key;
 }
 
-static tess_status add_chunk(survey *s, const char *key, const tess_pickled *node) {
+static tess_status add_chunk(survey *s, const char *key, const tess_pickled *node,
+                             const tess_torch_type *type) {
     const tess_pickled *offsets = tess_pickled_field(node, "offsets");
     tess_shape start, size;
     if (--s->chunk_budget < 0 || !tess_pickled_shape(offsets, &start) ||
@@ -156,6 +157,7 @@ static tess_status add_chunk(survey *s, const char *key, const tess_pickled *nod
                          tess_shape_format(&start).text);
     }
     found->used = true;
+    if (type->paired && size.ndim < TESS_MAX_DIMS) size.dims[size.ndim++] = 2;
     tess_file_chunk chunk = {.box = tess_box_whole(&size),
                              .file = found->file,
                              .position = found->position,
@@ -164,27 +166,63 @@ static tess_status add_chunk(survey *s, const char *key, const tess_pickled *nod
     return tess_chunks_add(s->store, s->catalog, &chunk);
 }
 
+/* The id of an earlier tensor that is stored in the same place, as we write ties; or -1. */
+static tess_status find_owner(survey *s, const char *key, const tess_pickled *chunk,
+                              const tess_torch_type *type, int64_t *owner) {
+    const tess_pickled *offsets = tess_pickled_field(chunk, "offsets");
+    tess_shape start, size;
+    const location *found =
+        tess_pickled_shape(offsets, &start) ? find_location(s, key, offsets) : NULL;
+    *owner = -1;
+    if (!found || !tess_pickled_shape(tess_pickled_field(chunk, "sizes"), &size)) return TESS_OK;
+    /* An archive is longer than its elements. */
+    if (tess_shape_numel(&size) * (int64_t)tess_dtype_bytes(type->dtype) == found->bytes) {
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED,
+                         "it was saved with SerializationFormat.SAFETENSORS, which is unsupported");
+    }
+    char place[48];
+    snprintf(place, sizeof place, "%" PRId64 " %" PRId64, found->file, found->position);
+    const json_t *known = json_object_get(s->owners, place);
+    if (known) *owner = json_integer_value(known);
+    return known ? TESS_OK
+                 : tess_json_put(s->owners, place, json_integer(s->catalog->info.tensor_count));
+}
+
+static tess_status read_type(const survey *s, const tess_pickled *node,
+                             const tess_torch_type **type, tess_shape *shape) {
+    const tess_pickled *properties = tess_pickled_field(node, "properties");
+    const tess_pickled *global = tess_pickled_is(properties, TESS_PICKLED_OBJECT)
+                                     ? tess_pickled_item(properties->items[2], 0)
+                                     : NULL;
+    if (!tess_pickled_is(global, TESS_PICKLED_GLOBAL)) return malformed("a tensor's dtype");
+    *type = tess_pickled_type(global);
+    if (!*type || ((*type)->opaque && !s->catalog->takes_opaque_types))
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED, "Tessera has no type for %s", global->text);
+    const tess_pickled *size = tess_pickled_field(node, "size");
+    if (tess_pickled_length(size) + (*type)->paired > TESS_MAX_DIMS)
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED, "it has more than %d dimensions", TESS_MAX_DIMS);
+    if (!tess_pickled_shape(size, shape)) return malformed("a tensor's size");
+    if ((*type)->paired) shape->dims[shape->ndim++] = 2;
+    return TESS_OK;
+}
+
 static tess_status add_tensor(survey *s, const char *key, const char *name,
                               const tess_pickled *node) {
-    const tess_pickled *properties = tess_pickled_field(node, "properties");
-    const tess_pickled *type = tess_pickled_is(properties, TESS_PICKLED_OBJECT)
-                                   ? tess_pickled_item(properties->items[2], 0)
-                                   : NULL;
-    if (!tess_pickled_is(type, TESS_PICKLED_GLOBAL)) return malformed("a tensor's dtype");
-    const tess_dtype dtype = tess_pickled_dtype(type);
-    const tess_pickled *size = tess_pickled_field(node, "size");
-    if (!dtype || tess_pickled_length(size) > TESS_MAX_DIMS) {
-        const tess_status status =
-            dtype ? TESS_FAIL(TESS_ERR_UNSUPPORTED, "it has more than %d dimensions", TESS_MAX_DIMS)
-                  : TESS_FAIL(TESS_ERR_UNSUPPORTED, "Tessera has no type for %s", type->text);
-        return tess_catalog_skip(s->catalog, name, true, status);
-    }
+    const tess_torch_type *type = NULL;
     tess_shape shape;
-    if (!tess_pickled_shape(size, &shape)) return malformed("a tensor's size");
-    TESS_TRY(tess_chunks_add_tensor(s->store, s->catalog, name, dtype, &shape));
+    const tess_status status = read_type(s, node, &type, &shape);
+    if (status == TESS_ERR_UNSUPPORTED) return tess_catalog_skip(s->catalog, name, true, status);
+    TESS_TRY(status);
     const tess_pickled *chunks = tess_pickled_field(node, "chunks");
+    int64_t owner = -1;
+    TESS_TRY(find_owner(s, key, tess_pickled_item(chunks, 0), type, &owner));
+    const tess_stored_tensor *tied = owner < 0 ? NULL : &s->catalog->tensors[owner].stored;
+    if (tied && tied->dtype == type->dtype && tess_shape_equal(&tied->shape, &shape))
+        return tess_catalog_add_alias(s->catalog, name, tied->name);
+    TESS_TRY(
+        tess_chunks_add_tensor(s->store, s->catalog, name, tess_torch_foreign_type(type), &shape));
     for (int64_t i = 0; i < tess_pickled_length(chunks); i++)
-        TESS_TRY(add_chunk(s, key, chunks->items[i]));
+        TESS_TRY(add_chunk(s, key, chunks->items[i], type));
     return TESS_OK;
 }
 
@@ -226,6 +264,10 @@ static tess_status read_metadata(survey *s, const tess_pickled *root) {
         }
     }
     for (uint32_t i = 0; i < entries->count; i += 2) {
+        if (tess_pickled_is_a(entries->items[i + 1], CLASS("TensorStorageMetadata")))
+            tess_torch_names_check_rival(&s->names, path_of(s, entries->items[i]->text));
+    }
+    for (uint32_t i = 0; i < entries->count; i += 2) {
         TESS_TRY(add_entry(s, entries->items[i]->text, entries->items[i + 1]));
     }
     return tess_chunks_add_config(s->store, s->catalog);
@@ -245,6 +287,11 @@ static tess_status parse_metadata(const char *folder, tess_pickle *pickle, int64
     TESS_TRY_GOTO(TESS_NEW(data, file.bytes + 1));
     TESS_TRY_GOTO(tess_io_read(&file, data, file.bytes, 0));
     status = tess_error_wrap(tess_pickle_parse(data, (size_t)file.bytes, pickle), METADATA);
+    if (status == TESS_OK && pickle->odd_call) {
+        status = TESS_FAIL(TESS_ERR_UNSUPPORTED,
+                           METADATA ": '%s' is not among the calls that Tessera accepts",
+                           pickle->odd_call);
+    }
 cleanup:
     free(data);
     tess_io_close(&file);
@@ -255,15 +302,19 @@ cleanup:
 static tess_status recognise(const char *folder, bool *is_dcp) {
     tess_io_listing listing = {0};
     TESS_TRY(tess_io_list(folder, &listing));
-    bool metadata = false, data = false, safetensors = false;
+    bool metadata = false, data = false, safetensors = false, per_rank = false;
     for (int64_t i = 0; i < listing.count; i++) {
         metadata |= strcmp(listing.names[i], METADATA) == 0;
+        per_rank |= strcmp(listing.names[i], "__0" METADATA) == 0;
         data |= tess_ends_with(listing.names[i], ".distcp");
         safetensors |= tess_ends_with(listing.names[i], ".safetensors");
     }
     tess_io_listing_free(&listing);
     *is_dcp = metadata && (data || !safetensors);
     if (metadata || !data || safetensors) return TESS_OK;
+    if (per_rank)
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED,
+                         "it was saved with use_collectives=False, which is unsupported");
     return TESS_FAIL(TESS_ERR_CORRUPT,
                      "incomplete: the folder has .distcp files but no " METADATA
                      "; the save did not finish, or a copy left out hidden files");
@@ -273,7 +324,10 @@ static tess_status open_dcp(const tess_source *source, tess_catalog *catalog, vo
     bool is_dcp = false;
     if (source->is_folder) TESS_TRY(recognise(source->path, &is_dcp));
     if (!is_dcp) return TESS_OK;
-    survey s = {.catalog = catalog, .files = json_object(), .paths = json_object()};
+    survey s = {.catalog = catalog,
+                .files = json_object(),
+                .paths = json_object(),
+                .owners = json_object()};
     tess_pickle pickle = {0};
     tess_status status = tess_chunks_create(source->path, &s.store);
     *state = s.store;
@@ -288,6 +342,7 @@ cleanup:
     free(s.locations);
     json_decref(s.files);
     json_decref(s.paths);
+    json_decref(s.owners);
     tess_pickle_clear(&pickle);
     return status;
 }

@@ -1,54 +1,13 @@
 /* The pickle stack machine. Time and memory are linear in the input. */
 #include "checkpoint/foreign/torch/pickle.h"
 
+#include "checkpoint/foreign/torch/opcodes.h"
 #include "checkpoint/format/text.h"
 #include "dtensor/core/util.h"
 #include <stdlib.h>
 
 #define PAGE_BYTES (16 << 10)
 #define MAX_GLOBAL_BYTES 200
-
-/* Named as in Python's pickletools. */
-enum {
-    MARK = '(',
-    EMPTY_TUPLE = ')',
-    STOP = '.',
-    BINBYTES = 'B',
-    SHORT_BINBYTES = 'C',
-    BINFLOAT = 'G',
-    BININT = 'J',
-    BININT1 = 'K',
-    BININT2 = 'M',
-    NONE = 'N',
-    BINPERSID = 'Q',
-    REDUCE = 'R',
-    BINUNICODE = 'X',
-    EMPTY_LIST = ']',
-    APPEND = 'a',
-    BUILD = 'b',
-    GLOBAL = 'c',
-    APPENDS = 'e',
-    BINGET = 'h',
-    LONG_BINGET = 'j',
-    BINPUT = 'q',
-    LONG_BINPUT = 'r',
-    SETITEM = 's',
-    TUPLE = 't',
-    SETITEMS = 'u',
-    EMPTY_DICT = '}',
-    PROTO = 0x80,
-    NEWOBJ = 0x81,
-    TUPLE1 = 0x85,
-    TUPLE2 = 0x86,
-    TUPLE3 = 0x87,
-    NEWTRUE = 0x88,
-    NEWFALSE = 0x89,
-    LONG1 = 0x8A,
-    SHORT_BINUNICODE = 0x8C,
-    STACK_GLOBAL = 0x93,
-    MEMOIZE = 0x94,
-    FRAME = 0x95
-};
 
 struct tess_pickle_page {
     struct tess_pickle_page *next;
@@ -62,11 +21,16 @@ typedef struct machine {
     tess_pickled **stack; /* a NULL is a mark */
     tess_pickled **memo;
     size_t depth, stack_capacity, memo_count, memo_capacity;
-    size_t copy_budget; /* bytes that re-encoding strings may still take */
+    size_t copy_budget; /* bytes and items that calls may still copy */
 } machine;
 
 static tess_status malformed(const char *why) {
     return TESS_FAIL(TESS_ERR_CORRUPT, "%s", why);
+}
+
+static tess_status truncated(machine *m) {
+    m->pickle->truncated = true;
+    return malformed("truncated");
 }
 
 /* Zeroed memory that lives as long as the pickle; NULL on failure. */
@@ -86,7 +50,7 @@ static void *allocate(machine *m, size_t bytes) {
 }
 
 static tess_status take(machine *m, uint64_t bytes, const uint8_t **data) {
-    if (bytes > (uint64_t)(m->end - m->at)) return malformed("truncated");
+    if (bytes > (uint64_t)(m->end - m->at)) return truncated(m);
     *data = m->at;
     m->at += bytes;
     return TESS_OK;
@@ -145,10 +109,15 @@ static tess_status pop_items(machine *m, size_t *count, tess_pickled ***nodes) {
     return TESS_OK;
 }
 
+static tess_status discard(machine *m, size_t count) {
+    tess_pickled **nodes = NULL;
+    return pop_items(m, &count, &nodes);
+}
+
 static tess_status push_integer(machine *m, size_t bytes, bool is_signed) {
-    if (bytes > 8) return TESS_FAIL(TESS_ERR_UNSUPPORTED, "an integer has more than 64 bits");
     uint64_t value = 0;
     TESS_TRY(take_unsigned(m, bytes, &value));
+    if (bytes > 8) return push_new(m, (tess_pickled){.kind = TESS_PICKLED_HUGE});
     if (is_signed && bytes > 0 && bytes < 8 && value >> (8 * bytes - 1))
         value |= UINT64_MAX << (8 * bytes);
     return push_new(m, (tess_pickled){.kind = TESS_PICKLED_INT, .integer = (int64_t)value});
@@ -183,10 +152,7 @@ static tess_status push_global(machine *m, const void *module, size_t module_byt
     memcpy(text, module, module_bytes);
     text[module_bytes] = '.';
     memcpy(text + module_bytes + 1, name, name_bytes);
-    if (strlen(text) != bytes || !tess_pickle_allows(text)) {
-        return TESS_FAIL(TESS_ERR_UNSUPPORTED, "'%s' is not among the types that Tessera accepts",
-                         text);
-    }
+    if (strlen(text) != bytes) return malformed("the name of a type has a NUL");
     return push_new(
         m, (tess_pickled){.kind = TESS_PICKLED_GLOBAL, .count = (uint32_t)bytes, .text = text});
 }
@@ -194,7 +160,7 @@ static tess_status push_global(machine *m, const void *module, size_t module_byt
 static tess_status global_from_lines(machine *m) {
     const uint8_t *module = m->at, *first = memchr(module, '\n', (size_t)(m->end - module));
     const uint8_t *second = first ? memchr(first + 1, '\n', (size_t)(m->end - first - 1)) : NULL;
-    if (!second) return malformed("truncated");
+    if (!second) return truncated(m);
     m->at = second + 1;
     return push_global(m, module, (size_t)(first - module), first + 1,
                        (size_t)(second - first - 1));
@@ -230,13 +196,7 @@ static size_t room_for(size_t count) {
     return room;
 }
 
-static tess_status extend(machine *m, tess_pickled_kind kind, size_t count) {
-    tess_pickled **nodes = NULL, *container = NULL;
-    TESS_TRY(pop_items(m, &count, &nodes));
-    TESS_TRY(top(m, &container));
-    if (container->kind != kind || (kind == TESS_PICKLED_DICT && count % 2)) {
-        return malformed("items do not fit their container");
-    }
+static tess_status append(machine *m, tess_pickled *container, tess_pickled **nodes, size_t count) {
     const size_t had = container->count;
     if (had + count > room_for(had)) {
         tess_pickled **items = allocate(m, room_for(had + count) * sizeof *items);
@@ -246,6 +206,30 @@ static tess_status extend(machine *m, tess_pickled_kind kind, size_t count) {
     }
     for (size_t i = 0; i < count; i++) container->items[container->count++] = nodes[i];
     return TESS_OK;
+}
+
+static tess_status extend(machine *m, tess_pickled_kind kind, size_t count) {
+    tess_pickled **nodes = NULL, *container = NULL;
+    TESS_TRY(pop_items(m, &count, &nodes));
+    TESS_TRY(top(m, &container));
+    /* An object that takes items is of a subclass, such as defaultdict. */
+    if (container->kind == TESS_PICKLED_OBJECT) *container = (tess_pickled){.kind = kind};
+    if (container->kind != kind || (kind == TESS_PICKLED_DICT && count % 2)) {
+        return malformed("items do not fit their container");
+    }
+    return append(m, container, nodes, count);
+}
+
+/* Python 2 gives an OrderedDict its items as a list of pairs. */
+static tess_status push_pairs(machine *m, const tess_pickled *pairs) {
+    tess_pickled dict = {.kind = TESS_PICKLED_DICT};
+    for (int64_t i = 0; i < tess_pickled_length(pairs); i++) {
+        if (tess_pickled_length(pairs->items[i]) != 2 || m->copy_budget == 0)
+            return malformed("items do not fit their container");
+        m->copy_budget--;
+        TESS_TRY(append(m, &dict, pairs->items[i]->items, 2));
+    }
+    return push_new(m, dict);
 }
 
 /* Protocol 2 writes bytes as _codecs.encode(text, "latin1"). */
@@ -264,20 +248,30 @@ static tess_status push_latin1(machine *m, const tess_pickled *string) {
     return push_new(m, (tess_pickled){.kind = TESS_PICKLED_BYTES, .count = count, .text = bytes});
 }
 
-static tess_status record_call(machine *m) {
+static bool is_builtin(const char *global, const char *name) {
+    return (tess_starts_with(global, "builtins.") || tess_starts_with(global, "__builtin__.")) &&
+           strcmp(strchr(global, '.') + 1, name) == 0;
+}
+
+static tess_status record_call(machine *m, uint64_t operation) {
     tess_pickled **nodes = NULL;
-    TESS_TRY(pop(m, 2, &nodes));
-    tess_pickled *call[3] = {nodes[0], nodes[1], NULL};
+    TESS_TRY(pop(m, operation == NEWOBJ_EX ? 3 : 2, &nodes));
+    /* What is called may come from a call itself, as from getattr. */
+    tess_pickled *call[3] = {nodes[0]->kind == TESS_PICKLED_OBJECT ? nodes[0]->items[0] : nodes[0],
+                             nodes[1], NULL};
     if (call[0]->kind != TESS_PICKLED_GLOBAL || call[1]->kind != TESS_PICKLED_TUPLE) {
         return malformed("a call lacks its type or its arguments");
     }
     const char *name = call[0]->text;
     tess_pickled *first = call[1]->count ? call[1]->items[0] : NULL;
-    if (strcmp(name, "torch.Size") == 0 && first) return push(m, first);
+    if (first && (strcmp(name, "torch.Size") == 0 || is_builtin(name, "set")))
+        return push(m, first);
+    if (!first && is_builtin(name, "bytes"))
+        return push_new(m, (tess_pickled){.kind = TESS_PICKLED_BYTES, .text = ""});
     if (strcmp(name, "_codecs.encode") == 0) return push_latin1(m, first);
-    if (strcmp(name, "collections.OrderedDict") == 0 && !first) {
-        return push_new(m, (tess_pickled){.kind = TESS_PICKLED_DICT});
-    }
+    if (strcmp(name, "collections.OrderedDict") == 0) return push_pairs(m, first);
+    if (operation == REDUCE && !m->pickle->odd_call && !tess_pickle_expects_call(name))
+        m->pickle->odd_call = name;
     return push_items(m, TESS_PICKLED_OBJECT, call, 3);
 }
 
@@ -285,33 +279,43 @@ static tess_status record_state(machine *m) {
     tess_pickled **state = NULL, *object = NULL;
     TESS_TRY(pop(m, 1, &state));
     TESS_TRY(top(m, &object));
-    if (object->kind == TESS_PICKLED_DICT) return TESS_OK; /* an OrderedDict's attributes */
+    if (object->kind == TESS_PICKLED_DICT || object->kind == TESS_PICKLED_LIST)
+        return TESS_OK; /* a subclass's attributes */
     if (object->kind != TESS_PICKLED_OBJECT) return malformed("state is given to a plain value");
     object->items[2] = state[0];
     return TESS_OK;
 }
 
-/* Python numbers its memo densely, so an index never skips ahead. */
+/* An id stands for what it refers to. torch.save's old format has ("module", class, ...) for a
+ * class. */
+static tess_status record_persistent(machine *m) {
+    tess_pickled *id = NULL;
+    TESS_TRY(top(m, &id));
+    const char *kind = tess_pickled_string(tess_pickled_item(id, 0));
+    if (kind && strcmp(kind, "module") == 0 && id->count > 1) m->stack[m->depth - 1] = id->items[1];
+    return append(m, &m->pickle->persistent, &id, 1);
+}
+
+/* Python numbers its memo densely, and Python 2 from 1. */
 static tess_status remember(machine *m, size_t index_bytes) {
     uint64_t index = m->memo_count;
     if (index_bytes) TESS_TRY(take_unsigned(m, index_bytes, &index));
-    if (index > m->memo_count) return malformed("the memo has a gap");
+    if (index > m->memo_count + (m->memo_count == 0)) return malformed("the memo has a gap");
     TESS_TRY(TESS_RESERVE(m->memo, m->memo_capacity, index + 1));
     TESS_TRY(top(m, &m->memo[index]));
-    m->memo_count += index == m->memo_count;
+    if (index >= m->memo_count) m->memo_count = index + 1;
     return TESS_OK;
 }
 
 static tess_status recall(machine *m, size_t index_bytes) {
     uint64_t index = 0;
     TESS_TRY(take_unsigned(m, index_bytes, &index));
-    if (index >= m->memo_count) return malformed("a reference leads nowhere");
+    if (index >= m->memo_count || !m->memo[index]) return malformed("a reference leads nowhere");
     return push(m, m->memo[index]);
 }
 
 static tess_status step(machine *m, uint64_t operation) {
     uint64_t argument = 0;
-    tess_pickled *node = NULL;
     switch (operation) {
     case FRAME: return take_unsigned(m, 8, &argument);
     case MARK: return push(m, NULL);
@@ -323,29 +327,41 @@ static tess_status step(machine *m, uint64_t operation) {
     case BININT1: return push_integer(m, 1, false);
     case BININT2: return push_integer(m, 2, false);
     case BININT: return push_integer(m, 4, true);
-    case LONG1: TESS_TRY(take_unsigned(m, 1, &argument)); return push_integer(m, argument, true);
+    case LONG1:
+    case LONG4:
+        TESS_TRY(take_unsigned(m, operation == LONG1 ? 1 : 4, &argument));
+        return push_integer(m, argument, true);
     case BINFLOAT: return push_float(m);
+    case SHORT_BINSTRING:
     case SHORT_BINUNICODE: return push_text(m, TESS_PICKLED_STRING, 1);
+    case BINSTRING:
     case BINUNICODE: return push_text(m, TESS_PICKLED_STRING, 4);
     case SHORT_BINBYTES: return push_text(m, TESS_PICKLED_BYTES, 1);
     case BINBYTES: return push_text(m, TESS_PICKLED_BYTES, 4);
+    case BYTEARRAY8: return push_text(m, TESS_PICKLED_BYTES, 8);
     case GLOBAL: return global_from_lines(m);
     case STACK_GLOBAL: return global_from_stack(m);
     case EMPTY_TUPLE: return push_new(m, (tess_pickled){.kind = TESS_PICKLED_TUPLE});
     case TUPLE1:
     case TUPLE2:
     case TUPLE3: return push_tuple(m, operation - TUPLE1 + 1);
+    case FROZENSET:
     case TUPLE: return push_tuple(m, TO_MARK);
+    case EMPTY_SET:
     case EMPTY_LIST: return push_new(m, (tess_pickled){.kind = TESS_PICKLED_LIST});
     case APPEND: return extend(m, TESS_PICKLED_LIST, 1);
+    case ADDITEMS:
     case APPENDS: return extend(m, TESS_PICKLED_LIST, TO_MARK);
     case EMPTY_DICT: return push_new(m, (tess_pickled){.kind = TESS_PICKLED_DICT});
     case SETITEM: return extend(m, TESS_PICKLED_DICT, 2);
     case SETITEMS: return extend(m, TESS_PICKLED_DICT, TO_MARK);
     case REDUCE:
-    case NEWOBJ: return record_call(m);
+    case NEWOBJ:
+    case NEWOBJ_EX: return record_call(m, operation);
+    case POP:
+    case POP_MARK: return discard(m, operation == POP ? 1 : TO_MARK);
     case BUILD: return record_state(m);
-    case BINPERSID: return top(m, &node); /* the id stands for what it refers to */
+    case BINPERSID: return record_persistent(m);
     case MEMOIZE: return remember(m, 0);
     case BINPUT: return remember(m, 1);
     case LONG_BINPUT: return remember(m, 4);
@@ -372,7 +388,7 @@ static tess_status run(machine *m) {
 }
 
 tess_status tess_pickle_parse(const uint8_t *data, size_t bytes, tess_pickle *pickle) {
-    *pickle = (tess_pickle){0};
+    *pickle = (tess_pickle){.persistent.kind = TESS_PICKLED_LIST};
     if (bytes < 2 || bytes > TESS_PICKLE_MAX_BYTES || data[0] != PROTO || data[1] < 2 ||
         data[1] > 5) {
         return malformed("not a pickle of protocol 2 to 5");
@@ -380,6 +396,7 @@ tess_status tess_pickle_parse(const uint8_t *data, size_t bytes, tess_pickle *pi
     machine m = {.pickle = pickle, .at = data + 2, .end = data + bytes, .copy_budget = bytes};
     tess_status status = TESS_RESERVE(m.stack, m.stack_capacity, 1);
     if (status == TESS_OK) status = run(&m);
+    pickle->bytes = (size_t)(m.at - data);
     free((void *)m.stack);
     free((void *)m.memo);
     return tess_error_wrap(status, "pickle, at byte %td", m.at - data);

@@ -1,21 +1,22 @@
 /* Reads a Python pickle (protocols 2 to 5) into an inert graph. Nothing is imported or called: a
- * call is recorded as such, and a pickle that names anything outside a fixed list is refused. */
+ * call is only recorded as such. */
 #ifndef TESS_CHECKPOINT_FOREIGN_TORCH_PICKLE_H
 #define TESS_CHECKPOINT_FOREIGN_TORCH_PICKLE_H
 
-#include <tessera/base.h>
+#include "checkpoint/format/catalog.h"
 
 typedef enum tess_pickled_kind {
     TESS_PICKLED_NONE,
     TESS_PICKLED_BOOL,   /* integer */
     TESS_PICKLED_INT,    /* integer */
+    TESS_PICKLED_HUGE,   /* an integer of over 64 bits */
     TESS_PICKLED_FLOAT,  /* real */
     TESS_PICKLED_STRING, /* `count` bytes of text, then a NUL */
     TESS_PICKLED_BYTES,  /* the same */
     TESS_PICKLED_GLOBAL, /* the same: "module.name" */
     TESS_PICKLED_TUPLE,  /* `count` items; also a torch.Size and a persistent id */
-    TESS_PICKLED_LIST,   /* the same */
-    TESS_PICKLED_DICT,   /* `count` items, keys and values in turn; also an OrderedDict */
+    TESS_PICKLED_LIST,   /* the same; also a set */
+    TESS_PICKLED_DICT,   /* `count` items, keys and values in turn; also any subclass */
     TESS_PICKLED_OBJECT  /* three items: a global, a tuple of arguments, and the state or NULL */
 } tess_pickled_kind;
 
@@ -33,12 +34,17 @@ typedef struct tess_pickled {
 
 typedef struct tess_pickle {
     const tess_pickled *root;
+    tess_pickled persistent; /* a list of the persistent ids */
+    const char *odd_call;    /* the first global called that DCP's metadata has no use for */
+    size_t bytes;            /* how far it was read */
+    bool truncated;
     struct tess_pickle_page *pages;
 } tess_pickle;
 
 #define TESS_PICKLE_MAX_BYTES (1 << 30)
 
-/* Fails with UNSUPPORTED for a type or operation outside the list. Clear it after a failure too. */
+/* Fails with UNSUPPORTED for an operation that Python no longer writes. Clear it after a failure
+ * too. */
 tess_status tess_pickle_parse(const uint8_t *data, size_t bytes, tess_pickle *pickle);
 void tess_pickle_clear(tess_pickle *pickle);
 
@@ -61,10 +67,24 @@ const char *tess_pickled_string(const tess_pickled *node);
 bool tess_pickled_size(const tess_pickled *node, int64_t *out);
 /* A tuple of at most TESS_MAX_DIMS such integers. */
 bool tess_pickled_shape(const tess_pickled *node, tess_shape *out);
-/* The element type that a global such as torch.float32 or torch.FloatStorage stands for. */
-tess_dtype tess_pickled_dtype(const tess_pickled *node);
 
-/* Whether "module.name" is in the fixed list. */
-bool tess_pickle_allows(const char *global);
+typedef struct tess_torch_type {
+    const char *name, *storage; /* in the module torch */
+    tess_dtype dtype;
+    bool opaque;
+    bool paired; /* an element is two of `dtype`, along an added last dimension */
+} tess_torch_type;
+
+/* The element type that a global such as torch.float32 or torch.FloatStorage stands for. */
+const tess_torch_type *tess_pickled_type(const tess_pickled *node);
+/* The one that is ours, or that is opaque under that name; or NULL. */
+const tess_torch_type *tess_torch_type_of(tess_foreign_type type);
+
+static inline tess_foreign_type tess_torch_foreign_type(const tess_torch_type *type) {
+    return (tess_foreign_type){type->dtype, type->opaque ? type->name : NULL};
+}
+
+/* Whether DCP's metadata may call "module.name". */
+bool tess_pickle_expects_call(const char *global);
 
 #endif

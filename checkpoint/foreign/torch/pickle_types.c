@@ -1,89 +1,73 @@
-/* The types that a pickle may name, and ways to look into its graph. */
+/* PyTorch's types, and ways to look into a pickle's graph. */
 #include "checkpoint/foreign/torch/pickle.h"
 
+#include "checkpoint/format/text.h"
 #include "dtensor/core/util.h"
-#include <string.h>
 
-/* No listed class has more; the bound keeps look-ups quick in a hostile file. */
-#define MAX_FIELDS 16
+/* No class that we look into has more; the bound keeps look-ups quick in a hostile file. */
+#define MAX_FIELDS 32
 
-static const char *const classes[] = {
-    "torch.distributed.checkpoint.metadata.Metadata",
-    "torch.distributed.checkpoint.metadata.MetadataIndex",
-    "torch.distributed.checkpoint.metadata.TensorStorageMetadata",
-    "torch.distributed.checkpoint.metadata.BytesStorageMetadata",
-    "torch.distributed.checkpoint.metadata.ChunkStorageMetadata",
-    "torch.distributed.checkpoint.metadata.TensorProperties",
-    "torch.distributed.checkpoint.metadata.StorageMeta",
-    "torch.distributed.checkpoint.metadata._MEM_FORMAT_ENCODING",
-    "torch.distributed.checkpoint.filesystem._StorageInfo",
-    "torch.distributed._shard.sharded_tensor.metadata.TensorProperties",
-    "torch.distributed._shard.sharded_tensor.metadata.MEM_FORMAT_ENCODING",
-    "torch.serialization._get_layout",
-    "torch._utils._rebuild_tensor_v2",
-    "torch._utils._rebuild_tensor_v3",
-    "torch._utils._rebuild_parameter",
-    "torch.storage.UntypedStorage",
-    "torch.Size",
-    "collections.OrderedDict",
-    "_codecs.encode",
-    "pathlib.PosixPath",
-    "pathlib.WindowsPath",
-    "pathlib._local.PosixPath",
-    "pathlib._local.WindowsPath"};
+static const tess_torch_type torch_types[] = {
+    {"float32", "FloatStorage", TESS_F32},
+    {"bfloat16", "BFloat16Storage", TESS_BF16},
+    {"float16", "HalfStorage", TESS_F16},
+    {"float64", "DoubleStorage", TESS_F64},
+    {"float8_e4m3fn", NULL, TESS_F8_E4M3},
+    {"float8_e5m2", NULL, TESS_F8_E5M2},
+    {"int8", "CharStorage", TESS_I8},
+    {"int16", "ShortStorage", TESS_I16},
+    {"int32", "IntStorage", TESS_I32},
+    {"int64", "LongStorage", TESS_I64},
+    {"uint8", "ByteStorage", TESS_U8},
+    {"uint16", NULL, TESS_U16},
+    {"uint32", NULL, TESS_U32},
+    {"uint64", NULL, TESS_U64},
+    {"bool", "BoolStorage", TESS_BOOL},
+    {"complex32", NULL, TESS_U32, true},
+    {"complex64", "ComplexFloatStorage", TESS_U64, true},
+    {"complex128", "ComplexDoubleStorage", TESS_U64, true, true},
+    {"float8_e4m3fnuz", NULL, TESS_U8, true},
+    {"float8_e5m2fnuz", NULL, TESS_U8, true},
+    {"float8_e8m0fnu", NULL, TESS_U8, true},
+    {"float4_e2m1fn_x2", NULL, TESS_U8, true}};
 
-typedef struct torch_type {
-    const char *name, *storage;
-    tess_dtype dtype; /* DEFAULT: known, but not one of ours */
-} torch_type;
-
-static const torch_type torch_types[] = {{"float32", "FloatStorage", TESS_F32},
-                                         {"bfloat16", "BFloat16Storage", TESS_BF16},
-                                         {"float16", "HalfStorage", TESS_F16},
-                                         {"float64", "DoubleStorage", TESS_F64},
-                                         {"float8_e4m3fn", NULL, TESS_F8_E4M3},
-                                         {"float8_e5m2", NULL, TESS_F8_E5M2},
-                                         {"int8", "CharStorage", TESS_I8},
-                                         {"int16", "ShortStorage", TESS_I16},
-                                         {"int32", "IntStorage", TESS_I32},
-                                         {"int64", "LongStorage", TESS_I64},
-                                         {"uint8", "ByteStorage", TESS_U8},
-                                         {"uint16", NULL, TESS_U16},
-                                         {"uint32", NULL, TESS_U32},
-                                         {"uint64", NULL, TESS_U64},
-                                         {"bool", "BoolStorage", TESS_BOOL},
-                                         {.name = "complex32"},
-                                         {.name = "complex64"},
-                                         {.name = "complex128"},
-                                         {.name = "float8_e4m3fnuz"},
-                                         {.name = "float8_e5m2fnuz"},
-                                         {.name = "float8_e8m0fnu"},
-                                         {.name = "float4_e2m1fn_x2"},
-                                         {.name = "qint8"},
-                                         {.name = "quint8"},
-                                         {.name = "qint32"}};
-
-static const torch_type *find_type(const char *global) {
-    if (strncmp(global, "torch.", 6) != 0) return NULL;
+const tess_torch_type *tess_pickled_type(const tess_pickled *node) {
+    if (!tess_pickled_is(node, TESS_PICKLED_GLOBAL) || !tess_starts_with(node->text, "torch."))
+        return NULL;
+    const char *name = strrchr(node->text, '.') + 1; /* old files have torch.cuda.FloatStorage */
     for (size_t i = 0; i < TESS_COUNT_OF(torch_types); i++) {
-        const torch_type *type = &torch_types[i];
-        if (strcmp(global + 6, type->name) == 0) return type;
-        if (type->storage && strcmp(global + 6, type->storage) == 0) return type;
+        const tess_torch_type *type = &torch_types[i];
+        if (strcmp(name, type->name) == 0) return type;
+        if (type->storage && strcmp(name, type->storage) == 0) return type;
     }
     return NULL;
 }
 
-bool tess_pickle_allows(const char *global) {
-    for (size_t i = 0; i < TESS_COUNT_OF(classes); i++) {
-        if (strcmp(global, classes[i]) == 0) return true;
+const tess_torch_type *tess_torch_type_of(tess_foreign_type wanted) {
+    for (size_t i = 0; i < TESS_COUNT_OF(torch_types); i++) {
+        const tess_torch_type *type = &torch_types[i];
+        if (wanted.opaque ? type->opaque && strcmp(type->name, wanted.opaque) == 0
+                          : type->dtype == wanted.dtype)
+            return type;
     }
-    return find_type(global) != NULL;
+    return NULL;
 }
 
-tess_dtype tess_pickled_dtype(const tess_pickled *node) {
-    const torch_type *type =
-        tess_pickled_is(node, TESS_PICKLED_GLOBAL) ? find_type(node->text) : NULL;
-    return type ? type->dtype : TESS_DTYPE_DEFAULT;
+bool tess_pickle_expects_call(const char *global) {
+    static const char *const starts[] = {"torch.distributed.",
+                                         "torch.serialization._get_layout",
+                                         "torch._utils._rebuild_",
+                                         "torch.device",
+                                         "megatron.",
+                                         "collections.",
+                                         "pathlib.",
+                                         "numpy.",
+                                         "builtins.slice",
+                                         "builtins.range"};
+    for (size_t i = 0; i < TESS_COUNT_OF(starts); i++) {
+        if (tess_starts_with(global, starts[i])) return true;
+    }
+    return false;
 }
 
 bool tess_pickled_is_a(const tess_pickled *node, const char *global) {

@@ -7,7 +7,13 @@
 
 enum { END_BYTES = 22, LOCATOR_BYTES = 20, END64_BYTES = 56, ENTRY_BYTES = 46, LOCAL_BYTES = 30 };
 #define TAIL_BYTES 1024 /* torch.save writes no comment after the end record */
-#define MAX_DIRECTORY_BYTES (1 << 20)
+#define MAX_DIRECTORY_BYTES (1 << 28)
+
+typedef struct tess_zip_entry {
+    const uint8_t *name; /* below the top folder */
+    size_t name_bytes;
+    const uint8_t *header;
+} zip_entry;
 
 static tess_status damaged(const tess_zip *zip, const char *why) {
     return TESS_FAIL(TESS_ERR_CORRUPT, "the zip archive at byte %" PRId64 " %s", zip->position,
@@ -29,7 +35,7 @@ static tess_status locate_directory(const tess_zip *zip, uint64_t *offset, uint6
     TESS_TRY(read_at(zip, tail, (uint64_t)tail_bytes, (uint64_t)(zip->bytes - tail_bytes)));
     int64_t end = tail_bytes - END_BYTES;
     while (end >= 0 && memcmp(tail + end, "PK\5\6", 4) != 0) end--;
-    if (end < 0) return damaged(zip, "has no end record");
+    if (end < 0) return damaged(zip, "has no end record: it is truncated");
     *bytes = tess_little_endian(tail + end + 12, 4);
     *offset = tess_little_endian(tail + end + 16, 4);
     if (end < LOCATOR_BYTES || memcmp(tail + end - LOCATOR_BYTES, "PK\6\7", 4) != 0) return TESS_OK;
@@ -39,6 +45,33 @@ static tess_status locate_directory(const tess_zip *zip, uint64_t *offset, uint6
     if (memcmp(end64, "PK\6\6", 4) != 0) return damaged(zip, "has no zip64 end record");
     *bytes = tess_little_endian(end64 + 40, 8);
     *offset = tess_little_endian(end64 + 48, 8);
+    return TESS_OK;
+}
+
+static int compare_entries(const void *a, const void *b) {
+    const zip_entry *x = a, *y = b;
+    if (x->name_bytes != y->name_bytes) return x->name_bytes < y->name_bytes ? -1 : 1;
+    return memcmp(x->name, y->name, x->name_bytes);
+}
+
+static tess_status list_entries(tess_zip *zip, uint64_t end) {
+    TESS_TRY(TESS_RESERVE(zip->entries, zip->capacity, 1));
+    for (uint64_t at = 0; at < end;) {
+        const uint8_t *entry = zip->directory + at;
+        if (end - at < ENTRY_BYTES || memcmp(entry, "PK\1\2", 4) != 0) {
+            return damaged(zip, "has a malformed directory");
+        }
+        const uint64_t path_bytes = tess_little_endian(entry + 28, 2);
+        at += ENTRY_BYTES + path_bytes + tess_little_endian(entry + 30, 2) +
+              tess_little_endian(entry + 32, 2);
+        if (at > end) return damaged(zip, "has a malformed directory");
+        const uint8_t *path = entry + ENTRY_BYTES, *slash = memchr(path, '/', path_bytes);
+        if (!slash) continue;
+        TESS_TRY(TESS_RESERVE(zip->entries, zip->capacity, zip->count + 1));
+        zip->entries[zip->count++] =
+            (zip_entry){slash + 1, (size_t)(path + path_bytes - slash - 1), entry};
+    }
+    qsort(zip->entries, zip->count, sizeof *zip->entries, compare_entries);
     return TESS_OK;
 }
 
@@ -53,15 +86,18 @@ tess_status tess_zip_open(const tess_io_file *file, int64_t position, int64_t by
     }
     uint64_t offset = 0, length = 0;
     TESS_TRY(locate_directory(zip, &offset, &length));
-    if (length > MAX_DIRECTORY_BYTES) return damaged(zip, "has a directory of over 1 MiB");
+    if (!inside(zip, offset, length)) return damaged(zip, "points outside itself");
+    if (length > MAX_DIRECTORY_BYTES)
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED, "a zip directory of over 256 MiB is unsupported");
     TESS_TRY(TESS_NEW(zip->directory, length + 1));
-    zip->directory_bytes = (int64_t)length;
-    return read_at(zip, zip->directory, length, offset);
+    TESS_TRY(read_at(zip, zip->directory, length, offset));
+    return list_entries(zip, length);
 }
 
 void tess_zip_close(tess_zip *zip) {
     free(zip->directory);
-    zip->directory = NULL;
+    free(zip->entries);
+    *zip = (tess_zip){0};
 }
 
 /* Replaces each saturated 32-bit field, in order, from the zip64 block of the extra data. */
@@ -85,14 +121,20 @@ static tess_status describe(const tess_zip *zip, const uint8_t *entry, tess_zip_
                           tess_little_endian(entry + 42, 4)};
     widen(fields, entry + ENTRY_BYTES + tess_little_endian(entry + 28, 2),
           tess_little_endian(entry + 30, 2));
-    const bool encrypted = entry[8] & 1;
-    if (encrypted || tess_little_endian(entry + 10, 2) != 0 ||
-        fields[SIZE] != fields[STORED_SIZE]) {
-        return damaged(zip, "is compressed or encrypted");
-    }
     uint8_t local[LOCAL_BYTES];
     TESS_TRY(read_at(zip, local, LOCAL_BYTES, fields[OFFSET]));
     if (memcmp(local, "PK\3\4", 4) != 0) return damaged(zip, "has a record without a header");
+    const uint64_t method = tess_little_endian(entry + 10, 2);
+    const bool plain = !method && !(entry[8] & 1);
+    if (method != tess_little_endian(local + 8, 2) || ((entry[8] ^ local[6]) & 1) ||
+        (plain && fields[SIZE] != fields[STORED_SIZE])) {
+        return damaged(zip, "has a record whose headers disagree");
+    }
+    if (!plain) {
+        return TESS_FAIL(
+            TESS_ERR_UNSUPPORTED,
+            "a compressed or encrypted zip archive is unsupported; torch.save writes neither");
+    }
     const uint64_t start = fields[OFFSET] + LOCAL_BYTES + tess_little_endian(local + 26, 2) +
                            tess_little_endian(local + 28, 2);
     if (!inside(zip, start, fields[SIZE])) return damaged(zip, "has a record past its end");
@@ -102,22 +144,10 @@ static tess_status describe(const tess_zip *zip, const uint8_t *entry, tess_zip_
 }
 
 tess_status tess_zip_find(const tess_zip *zip, const char *name, tess_zip_record *record) {
-    const size_t wanted = strlen(name);
-    for (uint64_t at = 0, end = (uint64_t)zip->directory_bytes; at < end;) {
-        const uint8_t *entry = zip->directory + at;
-        if (end - at < ENTRY_BYTES || memcmp(entry, "PK\1\2", 4) != 0) {
-            return damaged(zip, "has a malformed directory");
-        }
-        const uint64_t path_bytes = tess_little_endian(entry + 28, 2);
-        at += ENTRY_BYTES + path_bytes + tess_little_endian(entry + 30, 2) +
-              tess_little_endian(entry + 32, 2);
-        if (at > end) return damaged(zip, "has a malformed directory");
-        const uint8_t *path = entry + ENTRY_BYTES, *slash = memchr(path, '/', path_bytes);
-        if (slash && slash + 1 + wanted == path + path_bytes &&
-            memcmp(slash + 1, name, wanted) == 0) {
-            return describe(zip, entry, record);
-        }
-    }
+    const zip_entry wanted = {.name = (const uint8_t *)name, .name_bytes = strlen(name)};
+    const zip_entry *found =
+        bsearch(&wanted, zip->entries, zip->count, sizeof wanted, compare_entries);
+    if (found) return describe(zip, found->header, record);
     return TESS_FAIL(TESS_ERR_NOT_FOUND, "the zip archive at byte %" PRId64 " has no record '%s'",
                      zip->position, name);
 }

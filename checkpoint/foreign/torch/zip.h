@@ -9,7 +9,8 @@ typedef struct tess_zip {
     const tess_io_file *file;
     int64_t position, bytes; /* of the archive */
     uint8_t *directory;
-    int64_t directory_bytes;
+    struct tess_zip_entry *entries; /* by name */
+    size_t count, capacity;
 } tess_zip;
 
 typedef struct tess_zip_record {

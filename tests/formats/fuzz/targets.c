@@ -46,7 +46,8 @@ static void borrow(const char *folder) {
 /* What verifies must also read. */
 static bool read_everything(const char *path) {
     tess_reader *reader = NULL;
-    if (tess_reader_create(path, NULL, &reader) != TESS_OK) return false;
+    const tess_reader_opts opts = TESS_READER_OPTS(.opaque_types = 1);
+    if (tess_reader_create(path, &opts, &reader) != TESS_OK) return false;
     bool whole = true;
     const tess_stored_tensor *tensor;
     for (int64_t i = 0; (tensor = tess_reader_tensor(reader, i)); i++) {
@@ -122,7 +123,8 @@ static bool zip(const uint8_t *data, size_t bytes) {
     INSIST(tess_chunks_create(".", &store) == TESS_OK);
     store->unwrap = tess_torch_unwrap;
     INSIST(tess_chunks_add_file(store, "archive", 0) == TESS_OK);
-    INSIST(tess_chunks_add_tensor(store, &catalog, "w", TESS_F32, &shape) == TESS_OK);
+    INSIST(tess_chunks_add_tensor(store, &catalog, "w", (tess_foreign_type){TESS_F32}, &shape) ==
+           TESS_OK);
     INSIST(tess_chunks_add(store, &catalog, &chunk) == TESS_OK);
     INSIST(tess_chunks_select(store, 0) == TESS_OK);
     const bool is_value =
@@ -152,9 +154,21 @@ static bool dcp_metadata(const uint8_t *data, size_t bytes) {
     return read_everything(".");
 }
 
-static bool safetensors(const uint8_t *data, size_t bytes) {
+static bool dcp_subclassed(const uint8_t *data, size_t bytes) {
+    borrow(FIXTURES "dcp_subclassed");
+    put(".metadata", data, bytes);
+    return read_everything(".");
+}
+
+static bool one_file(const uint8_t *data, size_t bytes) {
     put("file", data, bytes);
     return read_everything("file");
+}
+
+static bool torch_index(const uint8_t *data, size_t bytes) {
+    borrow(FIXTURES "torch_folder");
+    put("pytorch_model.bin.index.json", data, bytes);
+    return read_everything(".");
 }
 
 static bool shards(const uint8_t *data, size_t bytes) {
@@ -257,7 +271,10 @@ const fuzz_target fuzz_targets[] = {{"text", text},
                                     {"zip", zip},
                                     {"torch_object", torch_object},
                                     {"dcp_metadata", dcp_metadata},
-                                    {"safetensors", safetensors},
+                                    {"dcp_subclassed", dcp_subclassed},
+                                    {"torch_file", one_file},
+                                    {"torch_index", torch_index},
+                                    {"safetensors", one_file},
                                     {"shards", shards},
                                     {"index", index_file},
                                     {"native", native},

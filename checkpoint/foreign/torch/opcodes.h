@@ -1,0 +1,57 @@
+/* Pickle's operations. */
+#ifndef TESS_CHECKPOINT_FOREIGN_TORCH_OPCODES_H
+#define TESS_CHECKPOINT_FOREIGN_TORCH_OPCODES_H
+
+/* Named as in Python's pickletools. */
+enum {
+    MARK = '(',
+    EMPTY_TUPLE = ')',
+    STOP = '.',
+    POP = '0',
+    POP_MARK = '1',
+    BINBYTES = 'B',
+    SHORT_BINBYTES = 'C',
+    BINFLOAT = 'G',
+    BININT = 'J',
+    BININT1 = 'K',
+    BININT2 = 'M',
+    NONE = 'N',
+    BINPERSID = 'Q',
+    REDUCE = 'R',
+    BINSTRING = 'T',
+    SHORT_BINSTRING = 'U',
+    BINUNICODE = 'X',
+    EMPTY_LIST = ']',
+    APPEND = 'a',
+    BUILD = 'b',
+    GLOBAL = 'c',
+    APPENDS = 'e',
+    BINGET = 'h',
+    LONG_BINGET = 'j',
+    BINPUT = 'q',
+    LONG_BINPUT = 'r',
+    SETITEM = 's',
+    TUPLE = 't',
+    SETITEMS = 'u',
+    EMPTY_DICT = '}',
+    PROTO = 0x80,
+    NEWOBJ = 0x81,
+    TUPLE1 = 0x85,
+    TUPLE2 = 0x86,
+    TUPLE3 = 0x87,
+    NEWTRUE = 0x88,
+    NEWFALSE = 0x89,
+    LONG1 = 0x8A,
+    LONG4 = 0x8B,
+    SHORT_BINUNICODE = 0x8C,
+    EMPTY_SET = 0x8F,
+    ADDITEMS = 0x90,
+    FROZENSET = 0x91,
+    NEWOBJ_EX = 0x92,
+    STACK_GLOBAL = 0x93,
+    MEMOIZE = 0x94,
+    FRAME = 0x95,
+    BYTEARRAY8 = 0x96
+};
+
+#endif
