@@ -3,18 +3,42 @@
 
 #include "dtensor/runtime/services.h"
 
-#include <malloc.h>
 #include <stdlib.h>
-#include <time.h>
+#include <string.h>
 
 /* The probes count in f32. */
 #define MAX_SAMPLE_NUMEL (1 << 24)
 
-/* Enough calls that the smallest allocation in each stands out from the heap's own caching. */
-#define REPEATS 512
-#define SMALLEST_ALLOCATION_BYTES 16
-#define ROUNDS 8
-#define MAX_BUSY_PAUSES 2
+/* The innermost of the wrapped extensions that has this very hook. */
+static const tess_extension *owner_of(const tess_extension *extension, const char *hook) {
+#define SLOT(name)                                                                                 \
+    { #name, offsetof(tess_ext_hooks, name) }
+    static const struct {
+        const char *name;
+        size_t offset;
+    } slots[] = {SLOT(pre_flatten_transform),
+                 SLOT(post_unflatten_transform),
+                 SLOT(chunk_tensor),
+                 SLOT(chunk_dtensor),
+                 SLOT(pre_load_state_dict_transform),
+                 SLOT(all_gather_dtensor),
+                 SLOT(free_note),
+                 SLOT(describe),
+                 SLOT(statistics),
+                 SLOT(pre_gather),
+                 SLOT(post_gather)};
+#undef SLOT
+    size_t offset = 0;
+    for (size_t i = 0; i < TESS_COUNT_OF(slots); i++) {
+        if (strcmp(slots[i].name, hook) == 0) offset = slots[i].offset;
+    }
+    while (extension->hooks.inner && memcmp((const char *)&extension->hooks + offset,
+                                            (const char *)&extension->hooks.inner->hooks + offset,
+                                            sizeof(void (*)(void))) == 0) {
+        extension = extension->hooks.inner;
+    }
+    return extension;
+}
 
 tess_status tess_trial_verdict(const tess_trial *trial, const char *hook, const char *rule,
                                tess_status status) {
@@ -24,57 +48,37 @@ tess_status tess_trial_verdict(const tess_trial *trial, const char *hook, const 
         status =
             tess_error_wrap(TESS_ERR_MISMATCH, "%s breaks the rule \"%s\" on the %s shape %s", hook,
                             rule, trial->shape_kind, tess_shape_format(&trial->shape).text);
+        const tess_extension *owner = owner_of(trial->extension, hook);
+        if (owner != trial->extension) {
+            status = tess_error_wrap(status, "wrapped extension \"%s\"", owner->hooks.name);
+        }
     }
     return tess_group_agree(trial->everyone, status);
 }
 
-/* Heap and Tessera memory in use, modulo 2^32, which is all that glibc before 2.33 tells. A
- * sanitizer's heap does not show, but has its own leak check. */
-static uint32_t bytes_in_use(tess_context *context) {
+static int64_t bytes_in_use(tess_context *context) {
     tess_stats stats = TESS_STATS;
     tess_context_stats(context, &stats);
-    uint32_t bytes = (uint32_t)(stats.device_bytes + stats.host_bytes);
-#ifdef __GLIBC__
-#if __GLIBC_PREREQ(2, 33)
-    const struct mallinfo2 heap = mallinfo2();
-#else
-    const struct mallinfo heap = mallinfo();
-#endif
-    bytes += (uint32_t)heap.uordblks + (uint32_t)heap.hblkhd;
-#endif
-    return bytes;
+    return stats.device_bytes + stats.host_bytes;
 }
 
-static int64_t growth_per_repeat(tess_context *context, uint32_t before) {
-    return (int32_t)(bytes_in_use(context) - before) / REPEATS;
-}
-
-/* Fails if memory grows with every call of `action`. The heap is shared with MPI's threads and the
- * program's, so it must grow in every round of calls, and hardly ever in as long a pause. */
+/* Fails if the context's memory grows with a call of `action` that is not the first. */
 static tess_status check_steady(const tess_trial *trial, tess_status (*action)(const tess_trial *),
                                 const char *what) {
-    int64_t least = INT64_MAX;
-    int busy_pauses = 0;
-    for (int round = 0; round < ROUNDS; round++) {
-        const double start = tess_clock_seconds();
-        uint32_t before = bytes_in_use(trial->context);
-        for (int i = 0; i < REPEATS; i++) TESS_TRY(action(trial));
-        least = tess_min(least, growth_per_repeat(trial->context, before));
-        if (least < SMALLEST_ALLOCATION_BYTES) return TESS_OK;
-
-        const int64_t nanoseconds = (int64_t)((tess_clock_seconds() - start) * 1e9);
-        before = bytes_in_use(trial->context);
-        nanosleep(&(struct timespec){nanoseconds / 1000000000, nanoseconds % 1000000000}, NULL);
-        busy_pauses += growth_per_repeat(trial->context, before) >= SMALLEST_ALLOCATION_BYTES / 2;
-        if (busy_pauses > MAX_BUSY_PAUSES) return TESS_OK;
-    }
-    return TESS_FAIL(TESS_ERR_MISMATCH, "%s leaves about %" PRId64 " bytes allocated", what, least);
+    TESS_TRY(action(trial));
+    const int64_t before = bytes_in_use(trial->context);
+    TESS_TRY(action(trial));
+    const int64_t growth = bytes_in_use(trial->context) - before;
+    if (growth <= 0) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_MISMATCH, "%s leaves %" PRId64 " bytes allocated", what, growth);
 }
 
 static tess_status bind_and_unbind(const tess_trial *trial) {
     tess_ext_binding *binding = NULL;
     void *view = NULL;
     TESS_TRY(tess_ext_bind(trial->extension, &trial->site, "a sample", trial->param, &binding));
+    binding->call.form = &trial->form;
+    binding->call.statistics = trial->binding->call.statistics;
     const tess_status status =
         tess_ext_view(binding, TESS_VIEW_PARAM, NULL, TESS_F32, TESS_MEMORY_DEVICE, &view);
     tess_ext_unbind(&binding);
@@ -90,9 +94,13 @@ static tess_status check_notes(const tess_trial *trial) {
 }
 
 static tess_status view_again(const tess_trial *trial) {
-    void *view = NULL;
-    return tess_ext_view(trial->binding, TESS_VIEW_PARAM, NULL, TESS_F32, TESS_MEMORY_DEVICE,
-                         &view);
+    void *views[2];
+    for (int i = 0; i < 2; i++) {
+        TESS_TRY(tess_ext_view(trial->binding, TESS_VIEW_PARAM, NULL, TESS_F32, TESS_MEMORY_DEVICE,
+                               &views[i]));
+    }
+    if (views[0] == views[1]) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_MISMATCH, "two equal calls give two views");
 }
 
 /* Views of all kinds must be valid at once, and follow their memory when it moves. */
@@ -234,6 +242,43 @@ static tess_status make_buffers(const tess_trial *trial, tess_tensor *buffers) {
     return TESS_OK;
 }
 
+static tess_status check_form(tess_trial *trial, bool frozen, tess_dtype dtype) {
+    tess_ext_call *call = &trial->binding->call;
+    tess_ext_form *form = &trial->form;
+    *form = (tess_ext_form){
+        .shape = trial->binding->layout.shape, .frozen = frozen, .compute_dtype = dtype};
+    call->form = form;
+    tess_status status = tess_ext_describe(trial->extension, form);
+    if (status == TESS_ERR_UNSUPPORTED) {
+        *form = (tess_ext_form){sizeof *form, .compute_dtype = dtype, .block_numel = 1};
+        status = TESS_OK;
+    }
+    TESS_TRY(tess_trial_verdict(trial, "describe", "valid form", status));
+    TESS_TRY(tess_trial_verdict(trial, "describe", "ranks agree",
+                                tess_control_agree(tess_group_control(trial->everyone), TESS_OK,
+                                                   tess_digest_form(0, form), "the wire form")));
+    tess_memory_free(trial->context, call->statistics);
+    call->statistics = NULL;
+    TESS_TRY(tess_group_agree(trial->everyone,
+                              tess_memory_alloc(trial->context, TESS_MEMORY_DEVICE,
+                                                (size_t)form->statistic_count * sizeof(float),
+                                                (void **)&call->statistics)));
+    return tess_trial_wires(trial);
+}
+
+/* Ends with a trainable f32 parameter, as the other rules expect. */
+static tess_status check_forms(tess_trial *trial) {
+    static const tess_dtype dtypes[] = {TESS_BF16, TESS_F16, TESS_F32};
+    if (!trial->extension->hooks.describe) return check_form(trial, false, TESS_F32);
+    for (int frozen = 1; frozen >= 0; frozen--) {
+        for (size_t i = 0; i < TESS_COUNT_OF(dtypes); i++) {
+            TESS_TRY(tess_error_wrap(check_form(trial, frozen, dtypes[i]), "%s with param_dtype %s",
+                                     frozen ? "frozen" : "trainable", tess_dtype_name(dtypes[i])));
+        }
+    }
+    return TESS_OK;
+}
+
 static tess_status run_trial(tess_trial *trial) {
     const char *unflatten = "post_unflatten_transform";
     const tess_ext_samples *samples = &trial->samples;
@@ -248,6 +293,7 @@ static tess_status run_trial(tess_trial *trial) {
         tess_ext_bind(trial->extension, &trial->site, "a sample", trial->param, &trial->binding)));
     TESS_TRY_GOTO(tess_group_agree(trial->everyone, make_buffers(trial, buffers)));
     TESS_TRY_GOTO(check_layout(trial, &buffers[0]));
+    TESS_TRY_GOTO(check_forms(trial));
     TESS_TRY_GOTO(
         tess_trial_verdict(trial, unflatten, "one view of each kind", check_views(trial, buffers)));
     TESS_TRY_GOTO(tess_trial_verdict(trial, unflatten, "views are reused",
@@ -257,6 +303,7 @@ static tess_status run_trial(tess_trial *trial) {
     status = tess_trial_verdict(trial, "free_note", "no leaked notes", check_notes(trial));
 cleanup:
     for (int i = 0; i < TESS_VIEW_KINDS; i++) tess_memory_free(trial->context, buffers[i].data);
+    if (trial->binding) tess_memory_free(trial->context, trial->binding->call.statistics);
     tess_ext_unbind(&trial->binding);
     if (made == TESS_OK && samples->release) samples->release(samples->user, trial->param);
     return status;

@@ -15,12 +15,16 @@ typedef struct tess_trial {
     tess_shape shape;       /* as asked for */
     void *param;
     tess_ext_binding *binding;
+    tess_ext_form form; /* the binding's */
 } tess_trial;
 
 /* Shares `status` over the mesh. A failure that is the extension's fault becomes
  * TESS_ERR_MISMATCH, with the hook, the rule and the shape before its message. */
 tess_status tess_trial_verdict(const tess_trial *trial, const char *hook, const char *rule,
                                tess_status status);
+
+/* Tries the gather hooks on the binding's form. Collective over the mesh. */
+tess_status tess_trial_wires(const tess_trial *trial);
 
 /* Every probe gives global element i of an f32 tensor the value i + 1. Pieces are in device memory.
  */

@@ -66,6 +66,7 @@ typedef struct tess_adamw_item {
     int64_t *step;     /* advanced before use, also when numel is 0; no two items share one */
     const float *used; /* the item is skipped, step included, if this is 0; may be NULL */
     double lr, beta1, beta2, eps, weight_decay;
+    void *bf16_copy; /* receives the new `param`, unless the item is skipped; may be NULL */
 } tess_adamw_item;
 
 /* PyTorch's AdamW on grad * *grad_scale. A scale that is NaN skips every item. */

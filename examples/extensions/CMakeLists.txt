@@ -11,3 +11,6 @@ add_executable(mlp_zorder zorder_layers.c)
 target_link_libraries(mlp_zorder PRIVATE example_trainer)
 target_compile_definitions(mlp_zorder PRIVATE ZORDER_LIBRARY="$<TARGET_FILE:zorder>")
 add_dependencies(mlp_zorder zorder)
+
+add_library(int4 MODULE int4.c)
+target_link_libraries(int4 PRIVATE Tessera::tessera m)

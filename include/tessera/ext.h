@@ -65,8 +65,9 @@ typedef struct tess_ext_form {
     int32_t reserved;
 } tess_ext_form;
 
-/* Consecutive whole blocks of a parameter, at least one. Pointers are to device memory and aligned
- * to their element. It lasts for the call only, and later versions may add fields. */
+/* Consecutive whole blocks of a parameter, at least one. Pointers are to device memory, aligned to
+ * their element, and for post_gather to 16 bytes. It lasts for the call only, and later versions
+ * may add fields. */
 typedef struct tess_ext_blocks {
     size_t struct_size;
     int64_t count;
@@ -231,8 +232,9 @@ typedef struct tess_ext_samples {
 #define TESS_EXT_SAMPLES(...) TESS_SIZED(tess_ext_samples, __VA_ARGS__)
 
 /* Runs every hook on even, uneven and nearly empty parameters, as FSDP on the axis called
- * `shard_axis` would. A broken rule gives TESS_ERR_MISMATCH and a message that names the hook, the
- * rule and the shape. Collective over `mesh`. */
+ * `shard_axis` would, and the gather hooks for frozen and trainable ones in each param_dtype that
+ * `describe` does not refuse with TESS_ERR_UNSUPPORTED. A broken rule gives TESS_ERR_MISMATCH and a
+ * message that names the hook, whose it is, the rule and the shape. Collective over `mesh`. */
 TESS_API tess_status tess_ext_check(tess_extension *extension, tess_mesh *mesh,
                                     const char *shard_axis, const tess_ext_samples *samples);
 

@@ -15,6 +15,7 @@
 #include <tessera/layout.h>
 #include <tessera/mesh.h>
 #include <tessera/model.h>
+#include <tessera/nf4.h>
 #include <tessera/nn.h>
 #include <tessera/ops.h>
 #include <tessera/optim.h>

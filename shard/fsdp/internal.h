@@ -29,6 +29,7 @@ struct tess_param {
     tess_runs partial; /* of the local tensor: gradients to sum over the binding's replica group */
     bool used;         /* on this rank, since its gradient was last reduced */
     bool lent;         /* the program has had its shard, and may write it at any time */
+    bool cast_claimed; /* by the running update */
 };
 
 /* What one spec of a unit declared. */
@@ -270,8 +271,12 @@ tess_status tess_wires_regather(tess_unit *unit, tess_stream *stream);
 void *tess_param_whole(const tess_param *param);
 /* Forgets what was worked out from the unit's shard, which all ranks are about to change. */
 void tess_weights_changed(tess_unit *unit);
-/* Where a kernel that changes the master shard must write the same elements in *dtype, or NULL. */
-void *tess_param_wire_piece(const tess_param *param, tess_dtype *dtype);
+/* Where an update can write the new master shard in bf16 to spare the next gather its cast, or
+ * NULL. It must then do so. */
+void *tess_param_claim_cast(const tess_param *param);
+/* Around the update of a root's shards: tess_fsdp_reshard, and forgetting what was not claimed. */
+tess_status tess_fsdp_begin_update(tess_fsdp *fsdp);
+void tess_fsdp_end_update(tess_fsdp *fsdp, bool complete);
 
 /* statistics.c */
 tess_status tess_statistics_reserve(tess_fsdp *fsdp);

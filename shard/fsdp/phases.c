@@ -239,16 +239,19 @@ tess_status tess_unit_reshard(tess_unit *unit) {
     return TESS_OK;
 }
 
+tess_status tess_fsdp_begin_update(tess_fsdp *fsdp) {
+    for (int32_t i = 0; i < fsdp->units.count; i++)
+        TESS_TRY(tess_weights_drop(fsdp->units.items[i]));
+    tess_prefetch_rewind(fsdp);
+    return tess_arena_join(fsdp->arena);
+}
+
 tess_status tess_fsdp_reshard(tess_fsdp *fsdp) {
     TESS_REQUIRE(fsdp);
     if (!fsdp->prepared) return TESS_OK;
     TESS_TRY(tess_fsdp_check_idle(fsdp, __func__));
-    for (int32_t i = 0; i < fsdp->units.count; i++) {
-        TESS_TRY(tess_weights_drop(fsdp->units.items[i]));
-        tess_weights_changed(fsdp->units.items[i]);
-    }
-    tess_prefetch_rewind(fsdp);
-    return tess_arena_join(fsdp->arena);
+    for (int32_t i = 0; i < fsdp->units.count; i++) tess_weights_changed(fsdp->units.items[i]);
+    return tess_fsdp_begin_update(fsdp);
 }
 
 tess_status tess_fsdp_zero_grad(tess_fsdp *fsdp) {

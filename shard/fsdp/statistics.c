@@ -41,6 +41,7 @@ static tess_status measure(tess_unit *unit, tess_stream *stream) {
     for (tess_param *param = unit->params; param < unit->params + plan->cut_count; param++) {
         const tess_cut *cut = param->cut;
         if (cut->form.statistic_count == 0) continue;
+        tess_param_written(param);
         const tess_ext_blocks blocks = {
             .count = tess_ceil_div(param->info.shard_numel, cut->form.block_numel),
             .values = tess_element(shard, TESS_U8, plan->segments[cut->segment].shard_at),

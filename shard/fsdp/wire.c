@@ -183,13 +183,26 @@ void tess_param_written(const tess_param *param) {
     if (param->cut->segment >= 0) param->info.unit->weights.placed[param->cut->segment] = false;
 }
 
-void *tess_param_wire_piece(const tess_param *param, tess_dtype *dtype) {
-    const tess_unit *unit = param->info.unit;
+void *tess_param_claim_cast(const tess_param *param) {
+    tess_unit *unit = param->info.unit;
     const tess_segment *segment = &unit->plan.segments[param->cut->segment];
-    if (!unit->weights.placed[param->cut->segment] || param->cut->form.wire_count > 0) return NULL;
+    if (!unit->weights.placed[param->cut->segment] || param->cut->form.wire_count > 0 ||
+        segment->wires[0].dtype != TESS_BF16)
+        return NULL;
     const tess_share share =
         tess_unit_plan_share(&unit->plan, param->cut, tess_rank_in(unit->shard_group));
-    *dtype = segment->wires[0].dtype;
-    return tess_element(own_piece(unit, unit->weights.own.data, segment->wires), *dtype,
+    unit->params[param - unit->params].cast_claimed = true;
+    return tess_element(own_piece(unit, unit->weights.own.data, segment->wires), TESS_BF16,
                         share.shard_offset - segment->shard_offset);
+}
+
+void tess_fsdp_end_update(tess_fsdp *fsdp, bool complete) {
+    for (int32_t i = 0; i < fsdp->param_count; i++) {
+        tess_param *param = fsdp->params[i];
+        const bool current =
+            param->info.kind != TESS_PARAM_TRAINABLE || (complete && param->cast_claimed);
+        if (!current) tess_param_written(param);
+        param->info.unit->weights.measured = false;
+        param->cast_claimed = false;
+    }
 }

@@ -122,7 +122,8 @@ static tess_status update(const tess_optim *optim, bool on_host) {
                                                        .beta1 = group->beta1,
                                                        .beta2 = group->beta2,
                                                        .eps = group->eps,
-                                                       .weight_decay = group->weight_decay};
+                                                       .weight_decay = group->weight_decay,
+                                                       .bf16_copy = tess_param_claim_cast(param)};
     }
     if (count == 0) return TESS_OK;
     return tess_kernels(stream, on_host ? TESS_MEMORY_PINNED : TESS_MEMORY_DEVICE)
@@ -140,11 +141,14 @@ static tess_status clip_and_update(const tess_optim *optim) {
 tess_status tess_optim_step(tess_optim *optim) {
     TESS_REQUIRE(optim);
     for (int32_t i = 0; i < optim->root_count; i++) TESS_TRY(check_root(optim, optim->roots[i]));
-    for (int32_t i = 0; i < optim->root_count; i++) TESS_TRY(tess_fsdp_reshard(optim->roots[i]));
+    for (int32_t i = 0; i < optim->root_count; i++)
+        TESS_TRY(tess_fsdp_begin_update(optim->roots[i]));
 
     tess_stream_range_begin(tess_context_stream(optim->context), "optimizer", NULL);
     const tess_status status = clip_and_update(optim);
     tess_stream_range_end(tess_context_stream(optim->context));
+    for (int32_t i = 0; i < optim->root_count; i++)
+        tess_fsdp_end_update(optim->roots[i], status == TESS_OK);
     TESS_TRY(status);
     optim->stepped = true;
     *tess_context_stepped(optim->context) = optim;

@@ -13,6 +13,21 @@ tess_add_suite(ext SOURCES main.c binding.c conformance.c lifetime.c recording.c
                LIBRARIES tess_allocation_faults tess_test_plugin
                RANKS 1 3 4 DELAYED_RANKS 4 STANDIN_RANKS 4)
 
+tess_add_suite(wire SOURCES wire.c spoiled.c ${examples}/extensions/int4.c
+               RANKS 1 4 DELAYED_RANKS 3)
+
+# Its copy of nf4.so also finds the library in the program.
+add_library(test_nf4_module MODULE ${PROJECT_SOURCE_DIR}/ext/nf4/module.c
+            ${PROJECT_SOURCE_DIR}/ext/nf4/nf4.c ${PROJECT_SOURCE_DIR}/ext/nf4/absent.c)
+target_include_directories(test_nf4_module PRIVATE ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(test_nf4_module PRIVATE OpenMP::OpenMP_C)
+add_library(tess_test_nf4 INTERFACE)
+target_compile_definitions(tess_test_nf4 INTERFACE NF4_LIBRARY="$<TARGET_FILE:test_nf4_module>"
+                           FIXTURES="${PROJECT_SOURCE_DIR}/tests/oracle/fixtures")
+target_link_options(tess_test_nf4 INTERFACE -rdynamic)
+add_dependencies(tess_test_nf4 test_nf4_module)
+tess_add_suite(nf4 SOURCES nf4.c LIBRARIES tess_test_nf4 RANKS 1 6 DELAYED_RANKS 4 STANDIN_RANKS 2)
+
 if(NOT TESSERA_EXAMPLES)
   return()
 endif()

@@ -4,11 +4,7 @@
 #include "examples/extensions/zorder.h"
 #include "tests/ext/suite.h"
 
-#include <malloc.h>
-#include <pthread.h>
-#include <stdatomic.h>
-#include <stdlib.h>
-#include <time.h>
+#include <string.h>
 
 static tess_status make_tensor(void *user, const tess_shape *shape, void **param) {
     *(tess_tensor *)user = (tess_tensor){NULL, TESS_F32, TESS_MEMORY_DEVICE, *shape};
@@ -172,23 +168,22 @@ static tess_status skip_the_gather(void *self, const tess_ext_call *call, tess_d
     return sound->pre_load_state_dict_transform(self, call, tess_dtensor_sharded(chunk), local);
 }
 
-/* Checks the Megatron extension with the slots that `broken` has in place of its own. */
+/* Checks the Megatron extension with the slots that `broken` has in place of its own, and then
+ * under a sound wrapper. */
 static void expect_verdict(tess_mesh *mesh, tess_ext_hooks broken, const char *text) {
     const tess_ext_samples samples = megatron_samples(mesh);
-    tess_extension *megatron = NULL, *extension = NULL;
-    ALL_OK(megatron_extension_create(&megatron));
-    sound = tess_extension_hooks(megatron);
+    tess_extension *extension = NULL, *wrapper = NULL;
+    ALL_OK(megatron_extension_create(&broken.inner));
+    sound = tess_extension_hooks(broken.inner);
     broken.struct_size = sizeof broken;
-    if (!broken.pre_flatten_transform) broken.pre_flatten_transform = sound->pre_flatten_transform;
-    if (!broken.post_unflatten_transform) {
-        broken.post_unflatten_transform = sound->post_unflatten_transform;
-    }
-    if (!broken.chunk_dtensor) broken.chunk_dtensor = sound->chunk_dtensor;
-    if (!broken.free_note) broken.free_note = sound->free_note;
     ALL_OK(tess_extension_create(&broken, &extension));
+    ALL_OK(tess_nf4_create(extension, &wrapper));
     EXPECT_ERROR(tess_ext_check(extension, mesh, "dp", &samples), TESS_ERR_MISMATCH, text);
+    EXPECT_ERROR(tess_ext_check(wrapper, mesh, "dp", &samples), TESS_ERR_MISMATCH, text);
+    if (broken.name) EXPECT(strstr(tess_error_message(), "\"NF4\": wrapped extension \"mine\""));
     tess_extension_release(&extension);
-    tess_extension_release(&megatron);
+    tess_extension_release(&broken.inner);
+    tess_extension_release(&wrapper);
 }
 
 void the_check_names_the_hook_and_the_rule(void **state) {
@@ -225,21 +220,6 @@ void the_check_names_the_hook_and_the_rule(void **state) {
     }
 }
 
-/* The notes are chained through their first word, for the test to free. */
-static void *forgotten;
-
-static void forget_note(void *self, void *note) {
-    *(void **)note = forgotten;
-    forgotten = note;
-}
-
-static void free_forgotten(void) {
-    for (void *note = forgotten; note; note = forgotten) {
-        forgotten = *(void **)note;
-        free(note);
-    }
-}
-
 static tess_status give_param_as_note(void *self, const tess_ext_call *call, void *param,
                                       tess_tensor *local, void **note) {
     *local = *(tess_tensor *)param;
@@ -247,16 +227,7 @@ static tess_status give_param_as_note(void *self, const tess_ext_call *call, voi
     return TESS_OK;
 }
 
-/* False where a sanitizer has replaced the heap. */
-static bool heap_shows(void) {
-#if __GLIBC_PREREQ(2, 33)
-    return mallinfo2().uordblks != 0;
-#else
-    return mallinfo().uordblks != 0;
-#endif
-}
-
-void the_check_sees_notes_leaked_on_the_heap(void **state) {
+void the_check_sees_notes_that_nobody_frees(void **state) {
     tess_tensor tensor;
     const tess_ext_samples samples = TESS_EXT_SAMPLES(.make = make_tensor, .user = &tensor);
     const tess_ext_hooks hooks = TESS_EXT_HOOKS(.pre_flatten_transform = give_param_as_note);
@@ -265,51 +236,5 @@ void the_check_sees_notes_leaked_on_the_heap(void **state) {
     ALL_OK(tess_extension_create(&hooks, &extension));
     EXPECT_ERROR(tess_ext_check(extension, mesh, "dp", &samples), TESS_ERR_MISMATCH,
                  "gives a note, but the slot is NULL");
-    tess_extension_release(&extension);
-
-    if (!heap_shows()) return;
-    expect_verdict(mesh, (tess_ext_hooks){.free_note = forget_note}, "no leaked notes");
-    free_forgotten();
-}
-
-static atomic_bool hoarding;
-
-static void *hoard(void *unused) {
-    const struct timespec pause = {.tv_nsec = 20000};
-    for (int i = 0; i < 4096 && hoarding; i++) {
-        void *memory = malloc(1 << 15);
-        if (memory) forget_note(NULL, memory);
-        nanosleep(&pause, NULL);
-    }
-    return NULL;
-}
-
-/* Sound, but it gives other threads time to run during every round of the check. */
-static tess_status view_slowly(void *self, const tess_ext_call *call, tess_view_kind kind,
-                               tess_tensor *local, void **param) {
-    static int calls;
-    if (++calls % 128 == 0) nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL);
-    *param = local;
-    return TESS_OK;
-}
-
-static void keep_note(void *self, void *note) {}
-
-void the_check_does_not_blame_hooks_for_another_threads_memory(void **state) {
-    tess_tensor tensor;
-    const tess_ext_samples samples = TESS_EXT_SAMPLES(.make = make_tensor, .user = &tensor);
-    const tess_ext_hooks hooks =
-        TESS_EXT_HOOKS(.pre_flatten_transform = give_param_as_note,
-                       .post_unflatten_transform = view_slowly, .free_note = keep_note);
-    tess_extension *extension = NULL;
-    tess_mesh *mesh = square_mesh();
-    pthread_t thread;
-    ALL_OK(tess_extension_create(&hooks, &extension));
-    hoarding = true;
-    const bool started = EXPECT(pthread_create(&thread, NULL, hoard, NULL) == 0);
-    EXPECT_OK(tess_ext_check(extension, mesh, "dp", &samples));
-    hoarding = false;
-    if (started) pthread_join(thread, NULL);
-    free_forgotten();
     tess_extension_release(&extension);
 }

@@ -34,8 +34,7 @@ void every_failed_allocation_in_a_hook_is_reported(void **state);
 void the_built_in_extensions_conform(void **state);
 void the_example_extensions_conform(void **state);
 void the_check_names_the_hook_and_the_rule(void **state);
-void the_check_sees_notes_leaked_on_the_heap(void **state);
-void the_check_does_not_blame_hooks_for_another_threads_memory(void **state);
+void the_check_sees_notes_that_nobody_frees(void **state);
 
 /* storage.c */
 void opaque_storage_has_ordinary_tensors_in_its_state_dicts(void **state);

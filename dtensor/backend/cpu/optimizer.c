@@ -5,6 +5,7 @@
 #include <string.h>
 
 #define ITEMS_PER_JOB 32
+#define COPIED_NUMEL 8192
 
 /* A norm sums slices that depend on the item's size alone, so the thread count cannot change it. */
 #define MOST_SLICES 128
@@ -58,7 +59,16 @@ static tess_adamw_factors factors_of(const tess_adamw_item *item, float grad_sca
 
 static void adamw_range(const void *data, int64_t begin, int64_t end) {
     const adamw_update *update = data;
-    update->simd->adamw(update->item, &update->factors, begin, end);
+    const tess_adamw_item *item = update->item;
+    /* The copy is made of values that are still in the cache. */
+    const int64_t step = item->bf16_copy ? COPIED_NUMEL : end - begin;
+    for (; begin < end; begin += step) {
+        const int64_t numel = tess_min(step, end - begin);
+        update->simd->adamw(item, &update->factors, begin, begin + numel);
+        if (!item->bf16_copy) continue;
+        update->simd->scale(tess_element(item->bf16_copy, TESS_BF16, begin), TESS_BF16,
+                            item->param + begin, TESS_F32, numel, 1.0F, false);
+    }
 }
 
 static tess_status run_adamw(const void *data) {

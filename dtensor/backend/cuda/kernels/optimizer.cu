@@ -38,7 +38,7 @@ template <class Item, int capacity> struct List {
     }
 };
 
-using AdamwList = List<tess_adamw_item, 36>;
+using AdamwList = List<tess_adamw_item, 35>;
 using NormList = List<tess_norm_item, 160>;
 static_assert(sizeof(AdamwList) <= 4000 && sizeof(NormList) <= 4000, "too large for a launch");
 
@@ -87,6 +87,11 @@ TESS_DEVICE void adamw_piece(const tess_adamw_item &item, const AdamwFactors &fa
     store<N>(item.param, piece, param);
     store<N>(item.exp_avg, piece, mean);
     store<N>(item.exp_avg_sq, piece, square);
+    if (!item.bf16_copy) return;
+    Pack<Bf16, N> copy;
+#pragma unroll
+    for (int i = 0; i < N; i++) narrow(copy.at[i], param.at[i]);
+    store<N>(static_cast<Bf16 *>(item.bf16_copy), piece, copy);
 }
 
 __global__ void adamw_kernel(const __grid_constant__ AdamwList list,
