@@ -3,6 +3,7 @@
 #include "common.h"
 
 #include <stdlib.h>
+#include <tessera/nf4.h>
 
 /* TP talks the most, so it is the innermost axis: its ranks are neighbours on one host. */
 int32_t llama_network_axes(const llama_options *options, tess_axis axes[3]) {
@@ -93,6 +94,7 @@ tess_status llama_network_create(llama_network *n, const llama_config *c, const 
         n->opts.frozen_dtype = o->base_dtype == LLAMA_BASE_F32    ? TESS_F32
                                : o->base_dtype == LLAMA_BASE_BF16 ? TESS_BF16
                                                                   : n->opts.dtype;
+        if (o->base_dtype == LLAMA_BASE_NF4) TRY(tess_nf4_create(NULL, &n->opts.linear_extension));
     }
     n->embedding =
         (tess_embedding_opts)TESS_EMBEDDING_OPTS(.name = "model.embed_tokens", .rows = c->vocab,
@@ -117,6 +119,7 @@ tess_status llama_network_create(llama_network *n, const llama_config *c, const 
 }
 
 void llama_network_release(llama_network *network) {
+    tess_extension_release(&network->opts.linear_extension);
     free(network->layers);
     free(network->scopes);
     *network = (llama_network){0};

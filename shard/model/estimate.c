@@ -4,11 +4,41 @@
 
 #include <stdlib.h>
 
+/* `boxes` has room for the parameter's. */
+static tess_status find_layout(const tess_nn_site *site, const tess_nn_param *param,
+                               tess_box *boxes, tess_ext_layout *out) {
+    const tess_layout *layout = tess_tp_plan_layout(param->plan, 0);
+    int32_t count = 0;
+    TESS_TRY(tess_layout_shard(layout, &(tess_shape)TESS_SHAPE(site->tp_size),
+                               &(int64_t){site->tp_rank}, NULL, boxes, &count));
+    for (int32_t i = 0; i < count; i++) boxes[i].replica = boxes[i].replicas = 0;
+    *out = (tess_ext_layout)TESS_EXT_LAYOUT(.shape = layout->shape, .parts = layout->parts,
+                                            .part_count = layout->part_count,
+                                            .part_dim = layout->part_dim, .boxes = boxes,
+                                            .box_count = count);
+    return TESS_OK;
+}
+
+static int64_t most_boxes(const tess_nn_site *site) {
+    int64_t count = 0;
+    for (int32_t i = 0; i < site->param_count; i++) {
+        count += tess_max(1, tess_tp_plan_layout(site->params[i].plan, 0)->part_count);
+    }
+    return count;
+}
+
 static tess_status fsdp_costs(const tess_model_plan *plan, tess_fsdp_costs *costs) {
     tess_status status = TESS_OK;
     tess_param_outline *params = NULL;
     tess_unit_outline *units = NULL;
+    tess_param_spec *specs = NULL;
+    tess_ext_layout *layouts = NULL;
+    tess_box *boxes = NULL;
+    int64_t box_count = 0;
     TESS_TRY_GOTO(TESS_NEW(params, plan->site.param_count));
+    TESS_TRY_GOTO(TESS_NEW(specs, plan->site.param_count));
+    TESS_TRY_GOTO(TESS_NEW(layouts, plan->site.param_count));
+    TESS_TRY_GOTO(TESS_NEW(boxes, most_boxes(&plan->site)));
     TESS_TRY_GOTO(TESS_NEW(units, plan->unit_count));
     int32_t count = 0;
     for (const tess_model_unit *unit = plan->units; unit < plan->units + plan->unit_count; unit++) {
@@ -18,19 +48,27 @@ static tess_status fsdp_costs(const tess_model_plan *plan, tess_fsdp_costs *cost
         for (int64_t i = span.begin; i < span.end; i++) {
             const tess_nn_param *param = &plan->site.params[i];
             if (param->tied_to) continue;
-            params[span.begin + owned++] = (tess_param_outline){
-                param->local, param->frozen ? TESS_PARAM_FROZEN : TESS_PARAM_TRAINABLE, 0};
+            const int64_t at = span.begin + owned++;
+            specs[at] = tess_model_param_spec(plan, i);
+            params[at] = (tess_param_outline){param->local, specs[at].kind, 0};
+            TESS_TRY_GOTO(find_layout(&plan->site, param, boxes + box_count, &layouts[at]));
+            box_count += layouts[at].box_count;
         }
         units[count++] =
             (tess_unit_outline)TESS_UNIT_OUTLINE(.params = params + span.begin,
                                                  .param_count = owned,
                                                  .shard_ranks = (int32_t)plan->dp,
                                                  .replicate_ranks = (int32_t)plan->replicate,
-                                                 .tied = unit->lends, .opts = &unit->opts);
+                                                 .tied = unit->lends, .opts = &unit->opts,
+                                                 .specs = specs + span.begin,
+                                                 .layouts = layouts + span.begin);
     }
     status = tess_fsdp_estimate(units, count, &plan->fsdp, costs);
 cleanup:
     free(params);
+    free(specs);
+    free(layouts);
+    free(boxes);
     free(units);
     return status;
 }

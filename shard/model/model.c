@@ -62,10 +62,8 @@ static tess_status describe_params(tess_model *m, tess_param_spec **specs) {
     for (int32_t i = 0; i < site->param_count; i++) {
         const tess_nn_param *param = &site->params[i];
         TESS_TRY(tess_tp_plan_dtensor(param->plan, 0, m->tp, TESS_F32, &m->params[i].layout));
-        (*specs)[i] =
-            (tess_param_spec)TESS_PARAM_SPEC(.name = param->name, .tied_to = param->tied_to,
-                                             .param = param->tied_to ? NULL : m->params[i].layout);
-        if (param->frozen && !param->tied_to) (*specs)[i].kind = TESS_PARAM_FROZEN;
+        (*specs)[i] = tess_model_param_spec(&m->plan, i);
+        if (!param->tied_to) (*specs)[i].param = m->params[i].layout;
     }
     return TESS_OK;
 }
@@ -176,6 +174,18 @@ tess_fsdp *tess_model_fsdp(const tess_model *model) {
     return model->fsdp;
 }
 
+typedef struct first_values {
+    tess_stream *stream;
+    tess_rng rng;
+    const tess_nn_param *param;
+} first_values;
+
+static tess_status write_first_values(void *user, const tess_sharded_tensor *values) {
+    first_values first = *(const first_values *)user;
+    return tess_random_normal(first.stream, &first.rng, values, (float)first.param->mean,
+                              (float)first.param->deviation);
+}
+
 /* Adapters have draws of their own, so that the other parameters' values do not depend on them. */
 static tess_status draw(tess_model *model, uint64_t seed, bool adapters) {
     tess_rng rng = {seed, adapters ? UINT64_C(1) << 31 : 0};
@@ -183,8 +193,9 @@ static tess_status draw(tess_model *model, uint64_t seed, bool adapters) {
     for (int32_t i = 0; i < model->plan.site.param_count; i++) {
         const tess_nn_param *param = &model->plan.site.params[i];
         if (param->tied_to || param->is_adapter != adapters) continue;
-        TESS_TRY(tess_random_normal(model->stream, &rng, tess_param_shard(model->params[i].handle),
-                                    (float)param->mean, (float)param->deviation));
+        first_values first = {model->stream, rng, param};
+        TESS_TRY(tess_param_fill(model->params[i].handle, write_first_values, &first));
+        rng.draw++;
     }
     return TESS_OK;
 }

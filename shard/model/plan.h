@@ -69,6 +69,19 @@ static inline tess_span tess_model_unit_params(const tess_model_plan *plan,
     return (tess_span){plan->layers[unit->first].first_param, plan->layers[unit->end].first_param};
 }
 
+/* How FSDP is to keep parameter number `index`; all but its `param`. */
+static inline tess_param_spec tess_model_param_spec(const tess_model_plan *plan, int64_t index) {
+    const tess_nn_param *param = &plan->site.params[index];
+    tess_param_spec spec = TESS_PARAM_SPEC(.name = param->name, .tied_to = param->tied_to);
+    if (param->tied_to) return spec;
+    spec.extension = param->in_block ? plan->opts.linear_extension : NULL;
+    if (!spec.extension) spec.extension = plan->fsdp.extension;
+    if (!param->frozen) return spec;
+    spec.kind = TESS_PARAM_FROZEN;
+    spec.storage_dtype = plan->opts.frozen_dtype;
+    return spec;
+}
+
 /* Of one step's ids, targets and positions, on the device and again in pinned memory. */
 static inline int64_t tess_model_token_bytes(const tess_model_plan *plan) {
     return TESS_MODEL_TOKEN_ARRAYS * plan->step_samples * plan->opts.length *

@@ -1,6 +1,7 @@
 /* What --lora and --freeze save, resume and refuse. parity.c compares their numbers with PEFT's. */
 #include "tests/llama/launch.h"
 
+#include <math.h>
 #include <string.h>
 #include <tessera/files.h>
 
@@ -43,6 +44,21 @@ static void another_base_is_refused(void **state) {
     expect_refusal(1, 1, "--seed", text_of("%s --resume b/step-1", flags));
 }
 
+static void a_quantised_base_is_the_same_on_every_mesh(void **state) {
+    derive_model("random", "families/llama", "{}", false);
+    for (int random = 0; random < 2; random++) {
+        const char *flags = text_of("--model %s " DATA "--lora 2 --steps 3 --base-dtype",
+                                    random ? "random" : "families/llama");
+        const run whole = train("%s nf4 --save a%d --save-every 1", flags, random);
+        const run rest = train("%s nf4 --dp 2 --tp 2 --resume a%d/step-1", flags, random);
+        expect_same_steps(&rest, &whole, 2, 3, 1e-4);
+        if (random) break;
+        const run plain = train("%s f32", flags);
+        const double change = fabs(figure(&whole, 1, "loss") - figure(&plain, 1, "loss"));
+        assert_true(change > 1e-5 && change < 0.1);
+    }
+}
+
 static void flags_that_select_nothing_or_contradict_are_refused(void **state) {
     static const char *const cases[][2] = {
         {"--freeze norm,embed", "\"embed\" matches no parameter"},
@@ -61,7 +77,7 @@ static void flags_that_select_nothing_or_contradict_are_refused(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest all[] = {
         RUN_TEST(checkpoints_hold_adapters_alone_and_resume_on_another_mesh),
-        RUN_TEST(another_base_is_refused),
+        RUN_TEST(another_base_is_refused), RUN_TEST(a_quantised_base_is_the_same_on_every_mesh),
         RUN_TEST(flags_that_select_nothing_or_contradict_are_refused)};
     const test_group groups[] = {TEST_GROUP("all", all)};
     return run_group(argc, argv, groups, 1);
