@@ -32,9 +32,11 @@ static int64_t group_width(const tess_attention_shape *s, int tensor) {
 }
 
 /* A slice's lse may be off 16 bytes. For documents, cuDNN sizes its sums by the stride of each
- * gradient, which would multiply them by the width of a fused row. */
+ * gradient, which would multiply them by the width of a fused row; and q, k and v are laid out like
+ * their gradients, as is usual there. */
 static bool is_staged(const tess_cudnn_graph *g, int tensor) {
-    return g->backward && (tensor == TESS_CUDNN_LSE || (g->packed && tensor >= TESS_CUDNN_DQ));
+    if (!g->backward || tensor == TESS_CUDNN_OUT || tensor == TESS_CUDNN_DOUT) return false;
+    return g->packed || tensor == TESS_CUDNN_LSE;
 }
 
 static staging staging_of(const tess_cudnn_graph *g) {
@@ -173,12 +175,33 @@ static tess_pitched place_of(const pass *p, const tess_cudnn_graph *g, int tenso
                            kv_head * group_width(s, tensor) * head_step);
 }
 
-/* Runs every KV head of some samples, or of `rows` rows of documents that the table describes. */
-static tess_status run_slices(const pass *p, const tess_cudnn_graph *g, int64_t first,
-                              int64_t rows) {
+/* Runs the slice at `kv_head` of some samples, or of `rows` rows that the table describes. */
+static tess_status run_slice(const pass *p, const tess_cudnn_graph *g, int64_t first, int64_t rows,
+                             int64_t kv_head) {
     char *workspace = p->args->workspace;
     tess_document_table *table = p->args->workspace;
     const staging layout = staging_of(g);
+    tess_cudnn_buffers buffers = {.workspace = workspace + layout.end, .lengths = table->lengths};
+    tess_pitched own[TESS_CUDNN_TENSORS], staged[TESS_CUDNN_TENSORS];
+    for (int i = 0; i < TESS_CUDNN_TENSORS; i++) {
+        own[i] = place_of(p, g, i, first, kv_head);
+        staged[i] = (tess_pitched){workspace + layout.at[i], g->strides[i]};
+        const bool moves = layout.at[i] && (g->packed || (uintptr_t)own[i].data % 16);
+        buffers.tensors[i] = moves ? staged[i].data : own[i].data;
+        buffers.offsets[i] = table->offsets[i];
+        if (!moves || i >= TESS_CUDNN_DQ) continue;
+        if (!g->packed) own[i].stride = staged[i].stride; /* a dense slice's lse is contiguous */
+        TESS_TRY(copy_rows(p, dtype_of(i), staged[i], own[i], rows, staged[i].stride));
+    }
+    TESS_TRY(tess_nn_gpu.run(p->stream, p->fused->cudnn, g, &buffers));
+    for (int i = TESS_CUDNN_DQ; i < TESS_CUDNN_TENSORS && layout.at[i]; i++) {
+        TESS_TRY(copy_rows(p, TESS_BF16, own[i], staged[i], rows, staged[i].stride));
+    }
+    return TESS_OK;
+}
+
+static tess_status run_slices(const pass *p, const tess_cudnn_graph *g, int64_t first,
+                              int64_t rows) {
     int64_t bytes = 0;
     TESS_TRY(prepare(p->fused, g, &bytes));
     if (bytes > p->fused->workspace_bytes) {
@@ -187,27 +210,8 @@ static tess_status run_slices(const pass *p, const tess_cudnn_graph *g, int64_t 
                          " were planned",
                          bytes, p->fused->workspace_bytes);
     }
-    tess_cudnn_buffers buffers = {.workspace = workspace + layout.end, .lengths = table->lengths};
     for (int64_t head = 0; head < p->args->shape.kv_heads; head += g->shape.kv_heads) {
-        tess_pitched own[TESS_CUDNN_TENSORS], staged[TESS_CUDNN_TENSORS];
-        for (int i = 0; i < TESS_CUDNN_TENSORS; i++) {
-            own[i] = place_of(p, g, i, first, head);
-            staged[i] = (tess_pitched){workspace + layout.at[i], g->strides[i]};
-            buffers.tensors[i] = layout.at[i] ? staged[i].data : own[i].data;
-            buffers.offsets[i] = table->offsets[i];
-        }
-        const int lse = TESS_CUDNN_LSE;
-        if (layout.at[lse] && g->packed) {
-            TESS_TRY(copy_rows(p, TESS_F32, staged[lse], own[lse], rows, g->shape.heads));
-        } else if (layout.at[lse] && (uintptr_t)own[lse].data % 16) {
-            TESS_TRY(copy_rows(p, TESS_F32, staged[lse], own[lse], 1, rows * g->shape.heads));
-        } else {
-            buffers.tensors[lse] = own[lse].data;
-        }
-        TESS_TRY(tess_nn_gpu.run(p->stream, p->fused->cudnn, g, &buffers));
-        for (int i = TESS_CUDNN_DQ; i < TESS_CUDNN_TENSORS && layout.at[i]; i++) {
-            TESS_TRY(copy_rows(p, TESS_BF16, own[i], staged[i], rows, staged[i].stride));
-        }
+        TESS_TRY(run_slice(p, g, first, rows, head));
     }
     return TESS_OK;
 }

@@ -48,12 +48,22 @@ TESS_DEVICE void for_each_piece(const Run &run, int team, Visit visit) {
 
 template <class T, class Term>
 TESS_DEVICE float sum_over(const tess_nn_norm_args &a, const Run &run, int team, Term term) {
+    constexpr int N = PACK<T>, IN_FLIGHT = 4;
     float sum = 0;
-    for_each_piece<T>(run, team, [&](Piece piece) {
-        const Floats<T> x = unpack<T>(read<T>(a.x, run, piece));
+    for (int64_t at = threadIdx.x & (team - 1); at * N < run.width; at += IN_FLIGHT * team) {
+        uint4 bits[IN_FLIGHT];
 #pragma unroll
-        for (int i = 0; i < PACK<T>; i++) sum += i < piece.count ? term(x.at[i]) : 0;
-    });
+        for (int k = 0; k < IN_FLIGHT; k++) {
+            bits[k] = read<T>(a.x, run, piece_at<N>(run.width, at + k * team));
+        }
+#pragma unroll
+        for (int k = 0; k < IN_FLIGHT; k++) {
+            const int count = piece_at<N>(run.width, at + k * team).count;
+            const Floats<T> x = unpack<T>(bits[k]);
+#pragma unroll
+            for (int i = 0; i < N; i++) sum += i < count ? term(x.at[i]) : 0;
+        }
+    }
     return team_reduce(sum, team, Sum{});
 }
 
