@@ -63,34 +63,34 @@ static bool look_fails(const char *path) {
     return calls++ < n[0];
 }
 
-ssize_t pread(int fd, void *data, size_t bytes, off_t offset) {
+ssize_t pread(int fd, void *buf, size_t nbytes, off_t offset) {
     long n[3];
     const long past = planned("read", n) && is_in_run(fd) ? calls++ - n[0] : -1;
-    if (past < 0 || past >= n[1]) return REAL(pread)(fd, data, bytes, offset);
+    if (past < 0 || past >= n[1]) return REAL(pread)(fd, buf, nbytes, offset);
     errno = (int)n[2];
     return -1;
 }
 
-ssize_t pwrite(int fd, const void *data, size_t bytes, off_t offset) {
-    return change_fails(is_in_run(fd), true) ? -1 : REAL(pwrite)(fd, data, bytes, offset);
+ssize_t pwrite(int fd, const void *buf, size_t n, off_t offset) {
+    return change_fails(is_in_run(fd), true) ? -1 : REAL(pwrite)(fd, buf, n, offset);
 }
 
-int open(const char *path, int flags, ...) {
+int open(const char *file, int oflag, ...) {
     va_list arguments;
-    va_start(arguments, flags);
+    va_start(arguments, oflag);
     // NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized): it misses the va_start above
-    const int mode = flags & O_CREAT ? va_arg(arguments, int) : 0;
+    const int mode = oflag & O_CREAT ? va_arg(arguments, int) : 0;
     va_end(arguments);
-    if (look_fails(path) || change_fails(flags & O_CREAT && in_run(path), true)) return -1;
-    return REAL(open)(path, flags, mode);
+    if (look_fails(file) || change_fails(oflag & O_CREAT && in_run(file), true)) return -1;
+    return REAL(open)(file, oflag, mode);
 }
 
-int stat(const char *path, struct stat *info) {
-    return look_fails(path) ? -1 : fstatat(AT_FDCWD, path, info, 0);
+int stat(const char *file, struct stat *buf) {
+    return look_fails(file) ? -1 : fstatat(AT_FDCWD, file, buf, 0);
 }
 
-int access(const char *path, int mode) {
-    return look_fails(path) ? -1 : REAL(access)(path, mode);
+int access(const char *name, int type) {
+    return look_fails(name) ? -1 : REAL(access)(name, type);
 }
 
 int fsync(int fd) {
@@ -101,16 +101,16 @@ int mkdir(const char *path, mode_t mode) {
     return change_fails(in_run(path), true) ? -1 : REAL(mkdir)(path, mode);
 }
 
-int rename(const char *from, const char *to) {
-    return change_fails(in_run(to), false) ? -1 : REAL(rename)(from, to);
+int rename(const char *old, const char *new) {
+    return change_fails(in_run(new), false) ? -1 : REAL(rename)(old, new);
 }
 
-int unlink(const char *path) {
-    return change_fails(in_run(path), false) ? -1 : REAL(unlink)(path);
+int unlink(const char *name) {
+    return change_fails(in_run(name), false) ? -1 : REAL(unlink)(name);
 }
 
-int usleep(useconds_t microseconds) {
-    return REAL(usleep)(microseconds / 100);
+int usleep(useconds_t useconds) {
+    return REAL(usleep)(useconds / 100);
 }
 
 /* The names that these take if HDF5's package sets _FILE_OFFSET_BITS. */
@@ -118,6 +118,6 @@ __typeof__(pread64) pread64 __attribute__((alias("pread")));
 __typeof__(pwrite64) pwrite64 __attribute__((alias("pwrite")));
 __typeof__(open64) open64 __attribute__((alias("open")));
 
-int stat64(const char *path, struct stat64 *info) {
-    return stat(path, (struct stat *)info);
+int stat64(const char *file, struct stat64 *buf) {
+    return stat(file, (struct stat *)buf);
 }

@@ -106,7 +106,7 @@ static void survey(checkpoint *from, double lr) {
     for (checkpoint *c = all + known; c < all + count; c++) {
         c->parent = c == all + known ? from : c - 1;
         c->ruined = lr > 1;
-        c->stalled = c->ruined && c->step > from->step + 1;
+        c->stalled = c->ruined && from && c->step > from->step + 1;
         head = c;
     }
     for (checkpoint *c = all; c < all + known; c++) {

@@ -63,7 +63,7 @@ for ((round = 0; round < kills; round++)); do
     start 1000000
     interrupt
     check_run "$published"
-    if [ "$(find "$series" -mindepth 1 -maxdepth 1 | wc -l)" -gt "$(published_folders | wc -l)" ]; then
+    if [ "$(find "$series" -maxdepth 1 -name 'step-*' | wc -l)" -gt "$(published_folders | wc -l)" ]; then
         in_a_save=$((in_a_save + 1))
     fi
 done

@@ -166,40 +166,39 @@ static tess_status take_lock(claim *c) {
 }
 
 /* Only the program's thread uses the claims. */
-static tess_status get_claim(journal *j, const char *folder, claim **out) {
-    claim fresh = {.fd = -1, .newest_ns = -1};
-    TESS_TRY(tess_io_make_folders(folder, &fresh.made));
-    fresh.folder = realpath(folder, NULL);
-    if (!fresh.folder) return tess_io_errno("resolve", folder);
-    *out = NULL;
+static claim *slot_for(journal *j, const char *folder) {
     for (claim *c = j->claims; c < j->claims + MAX_CLAIMS; c++) {
-        if (c->folder && strcmp(c->folder, fresh.folder) == 0) *out = c;
+        if (c->folder && strcmp(c->folder, folder) == 0) return c;
     }
-    if (*out && is_current(*out)) {
-        free(fresh.folder);
-        return TESS_OK;
+    claim *oldest = &j->claims[j->claim_count++ % MAX_CLAIMS];
+    drop_claim(oldest);
+    return oldest;
+}
+
+/* Takes over `fresh`, and locks its folder unless the slot has the lock already. */
+static tess_status renew(claim *slot, claim fresh) {
+    if (!slot->folder) {
+        *slot = fresh;
+        return take_lock(slot);
     }
-    if (*out) {
-        fresh.newest_ns = (*out)->newest_ns;
-        fresh.made |= (*out)->made;
-        (*out)->made = false;
-    } else {
-        *out = &j->claims[j->claim_count++ % MAX_CLAIMS];
-    }
-    drop_claim(*out);
-    const tess_status status = take_lock(&fresh);
-    **out = fresh;
-    return status;
+    free(fresh.folder);
+    if (is_current(slot)) return TESS_OK;
+    if (slot->fd >= 0) close(slot->fd);
+    return take_lock(slot);
 }
 
 tess_status tess_journal_claim(tess_context *context, const char *folder, tess_series *series) {
     journal *j;
-    claim *c = NULL;
     pthread_mutex_lock(&mutex);
     const tess_status status = get_journal(context, &j);
     pthread_mutex_unlock(&mutex);
     TESS_TRY(status);
-    TESS_TRY(get_claim(j, folder, &c));
+    claim fresh = {.fd = -1, .newest_ns = -1};
+    TESS_TRY(tess_io_make_folders(folder, &fresh.made));
+    fresh.folder = realpath(folder, NULL);
+    if (!fresh.folder) return tess_io_errno("resolve", folder);
+    claim *c = slot_for(j, fresh.folder);
+    TESS_TRY(renew(c, fresh));
     TESS_TRY(tess_series_scan(folder, series));
     const tess_step *newest = series->count ? series->steps : &(tess_step){0};
     if (c->newest_ns < 0) c->newest_ns = newest->history.time_ns;
