@@ -179,6 +179,19 @@ static tess_status declare_values(conversion *c) {
     return TESS_OK;
 }
 
+/* dcp.load refuses a state dict with keys that the checkpoint lacks. */
+static void warn_of_param_groups(const conversion *c) {
+    if (c->opts->writer.format != TESS_FORMAT_DCP) return;
+    const tess_stored_value *groups =
+        tess_reader_find_value(c->reader, "optim/param_groups/0/params", 0);
+    for (int64_t i = 0; i < c->output_count && !groups; i++) {
+        if (fnmatch("optim/*/*", c->outputs[i].name, 0) != 0) continue;
+        complain("warning: the source has no param_groups, so give dcp.load {\"optim\": "
+                 "{\"state\": optim[\"state\"]}}");
+        return;
+    }
+}
+
 static tess_status declare(conversion *c) {
     const options *opts = c->opts;
     TRY(check_apart(c));
@@ -196,6 +209,7 @@ static tess_status declare(conversion *c) {
         return FAIL(TESS_ERR_NOT_FOUND, "the filters leave no tensor");
     }
     TRY(plan_check_used(c->plan));
+    warn_of_param_groups(c);
     return declare_side_files(c);
 }
 

@@ -138,7 +138,8 @@ def check(source: Path, scratch: Path, dp: int, tp: int) -> None:
     files = ["--model", source, "--resume", scratch / "first", "--save", scratch / "run"]
     done = run(MPIEXEC, "-n", 2, *trainer(source, *files, "--tp", 2, "--steps", 4))
     expect(losses_of(done), expected[2:4], f"{source.name}, in Tessera")
-    run(TOOL, "convert", scratch / "run/step-4", scratch / "back", "--to=dcp")
+    done = run(TOOL, "convert", scratch / "run/step-4", scratch / "back", "--to=dcp")
+    assert "no param_groups" in done.stderr
     arguments = (source, scratch, dp, tp, expected[4:])
     torch.multiprocessing.start_processes(finish, arguments, dp * tp, start_method="fork")
     check_settings_survive(source, scratch, expected[2:4])

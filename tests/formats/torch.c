@@ -156,6 +156,20 @@ static void a_written_dcp_reads_back_the_same(void **state) {
     }
 }
 
+static void a_head_that_the_config_ties_gets_its_name(void **state) {
+    static const char *const configs[] = {"{'tie_word_embeddings':true}",
+                                          "{'model_type':'gemma3_text'}", "{'model_type':'llama'}"};
+    put_safetensors("m/model.safetensors",
+                    "{'model.embed_tokens.weight':{'dtype':'U8','shape':[1],'data_offsets':[0,1]}}",
+                    1);
+    for (int i = 0; i < 3; i++) {
+        put_text("m/config.json", json(configs[i]));
+        write_dcp(open_checkpoint("m"), "d", 0);
+        assert_int_equal(tess_reader_find(open_checkpoint("d"), "model/lm_head.weight") != NULL,
+                         i < 2);
+    }
+}
+
 static void large_tensors_are_cut_by_rows_and_clashing_keys_refused(void **state) {
     enum { ROWS = 5, COLUMNS = 7 << 20 };
     const tess_writer_opts opts = TESS_WRITER_OPTS(.format = TESS_FORMAT_DCP, .skip_sync = 1);
@@ -194,6 +208,7 @@ int run_torch_tests(void) {
         FOLDER_TEST(damage_is_told_from_what_is_unsupported),
         FOLDER_TEST(shared_and_cyclic_containers_take_bounded_work),
         FOLDER_TEST(a_written_dcp_reads_back_the_same),
+        FOLDER_TEST(a_head_that_the_config_ties_gets_its_name),
         FOLDER_TEST(large_tensors_are_cut_by_rows_and_clashing_keys_refused)};
     return cmocka_run_group_tests(torch, NULL, NULL);
 }

@@ -52,7 +52,8 @@ static int compare_locations(const void *a, const void *b) {
     const int64_t x_ndim = tess_pickled_length(x->start), y_ndim = tess_pickled_length(y->start);
     if (order || x_ndim != y_ndim) return order ? order : (int)(x_ndim - y_ndim);
     for (int64_t d = 0; d < x_ndim; d++) {
-        const int64_t p = x->start->items[d]->integer, q = y->start->items[d]->integer;
+        const int64_t p = tess_pickled_item(x->start, d)->integer,
+                      q = tess_pickled_item(y->start, d)->integer;
         if (p != q) return p < q ? -1 : 1;
     }
     return 0;
@@ -194,7 +195,7 @@ static tess_status read_type(const survey *s, const tess_pickled *node,
     const tess_pickled *global = tess_pickled_is(properties, TESS_PICKLED_OBJECT)
                                      ? tess_pickled_item(properties->items[2], 0)
                                      : NULL;
-    if (!tess_pickled_is(global, TESS_PICKLED_GLOBAL)) return malformed("a tensor's dtype");
+    if (!global || global->kind != TESS_PICKLED_GLOBAL) return malformed("a tensor's dtype");
     *type = tess_pickled_type(global);
     if (!*type || ((*type)->opaque && !s->catalog->takes_opaque_types))
         return TESS_FAIL(TESS_ERR_UNSUPPORTED, "Tessera has no type for %s", global->text);

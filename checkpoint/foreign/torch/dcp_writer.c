@@ -134,17 +134,16 @@ static tess_status add_tied_head(writer *w) {
         tess_catalog_find(catalog, head))
         return TESS_OK;
     char *text = NULL;
-    TESS_TRY(tess_config_to_json(config->value.data, &text));
     json_t *json = NULL;
-    const tess_status status = tess_json_parse(text, strlen(text), 0, "the config", &json);
+    tess_status status = tess_config_to_json(config->value.data, &text);
+    if (status == TESS_OK) status = tess_json_parse(text, strlen(text), 0, "the config", &json);
     const json_t *flag = json_object_get(json, "tie_word_embeddings");
     const char *family = json_string_value(json_object_get(json, "model_type"));
     const bool tied = flag ? json_is_true(flag) : family && tess_starts_with(family, "gemma");
     json_decref(json);
     free(text);
-    return status != TESS_OK || !tied
-               ? status
-               : add_entry(w, head, TESS_EVERY_RANK, &w->items[embedding->id]);
+    if (status == TESS_ERR_MEMORY) return status;
+    return tied ? add_entry(w, head, TESS_EVERY_RANK, &w->items[embedding->id]) : TESS_OK;
 }
 
 static tess_status add_tensor(writer *w, const tess_stored_tensor *tensor, tess_dcp_item *item) {

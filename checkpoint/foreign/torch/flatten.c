@@ -53,7 +53,7 @@ static tess_status visit_child(walk *w, char separator, const tess_pickled *key,
     const size_t length = strlen(w->path), room = sizeof w->path - length;
     const char before[] = {(char)(length ? separator : 0), 0}, *text = tess_pickled_string(key);
     const bool numbered = !key || key->kind == TESS_PICKLED_INT;
-    const int bytes = text && *text && tess_text_is_utf8(text, key->count)
+    const int bytes = text && *text && tess_text_is_utf8(text, strlen(text))
                           ? snprintf(w->path + length, room, "%s%s", before, text)
                           : snprintf(w->path + length, room, "%s%s%" PRId64, before,
                                      numbered ? "" : "#", key && numbered ? key->integer : index);

@@ -78,7 +78,7 @@ typedef struct tess_torch_type {
 /* The element type that a global such as torch.float32 or torch.FloatStorage stands for. */
 const tess_torch_type *tess_pickled_type(const tess_pickled *node);
 /* The one that is ours, or that is opaque under that name; or NULL. */
-const tess_torch_type *tess_torch_type_of(tess_foreign_type type);
+const tess_torch_type *tess_torch_type_of(tess_foreign_type wanted);
 
 static inline tess_foreign_type tess_torch_foreign_type(const tess_torch_type *type) {
     return (tess_foreign_type){type->dtype, type->opaque ? type->name : NULL};
