@@ -95,7 +95,7 @@ static tess_status check_folder(const char *path, bool overwrite) {
     for (int64_t i = 0; i < listing.count && status == TESS_OK; i++) {
         const char *name = listing.names[i];
         const bool safetensors = tess_ends_with(name, ".safetensors");
-        if (safetensors && !copied) copied = tess_safetensors_copied_files(path, name);
+        if (safetensors && !copied) status = tess_safetensors_copied_files(path, name, &copied);
         checkpoint |=
             safetensors || strcmp(name, "index.h5") == 0 || tess_ends_with(name, ".distcp");
     }

@@ -57,7 +57,7 @@ tess_status tess_safetensors_notes_read(const tess_safetensors_header *header, j
                                         tess_catalog *catalog, json_t **verbatim);
 
 /* The "files" in a file's notes, to release; NULL if it has none or cannot be read. */
-json_t *tess_safetensors_copied_files(const char *folder, const char *name);
+tess_status tess_safetensors_copied_files(const char *folder, const char *name, json_t **files);
 
 /* Puts one value into a file's metadata, or into the "values" array of its notes. */
 tess_status tess_safetensors_notes_put(const tess_stored_value *value, json_t *metadata,

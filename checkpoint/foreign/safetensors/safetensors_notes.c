@@ -117,21 +117,20 @@ tess_status tess_safetensors_notes_read(const tess_safetensors_header *header, j
     return status;
 }
 
-json_t *tess_safetensors_copied_files(const char *folder, const char *name) {
+tess_status tess_safetensors_copied_files(const char *folder, const char *name, json_t **files) {
     tess_io_file file = {0};
     tess_safetensors_header header = {0};
     json_t *notes = NULL;
-    if (tess_io_open(folder, name, &file) == TESS_OK &&
-        tess_safetensors_header_read(&file, &header) == TESS_OK) {
-        const char *text =
-            json_string_value(json_object_get(header.metadata, TESS_SAFETENSORS_NOTES));
-        if (text) (void)tess_json_parse(text, strlen(text), 0, "the notes", &notes);
-    }
-    json_t *files = json_incref(json_object_get(notes, "files"));
+    tess_status status = tess_io_open(folder, name, &file);
+    if (status == TESS_OK) status = tess_safetensors_header_read(&file, &header);
+    const char *text = json_string_value(json_object_get(header.metadata, TESS_SAFETENSORS_NOTES));
+    if (status == TESS_OK && text)
+        status = tess_json_parse(text, strlen(text), 0, "the notes", &notes);
+    *files = json_incref(json_object_get(notes, "files"));
     json_decref(notes);
     tess_safetensors_header_clear(&header);
     tess_io_close(&file);
-    return files;
+    return status == TESS_ERR_MEMORY ? status : TESS_OK;
 }
 
 static tess_status put_hex(json_t *json, tess_value_kind kind, const void *data, size_t bytes) {
