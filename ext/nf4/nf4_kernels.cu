@@ -1,6 +1,4 @@
 /* NF4 on a GPU. Decoding runs in every gather, and waits for memory alone. */
-#include <cuda_runtime.h>
-
 #include "format.h"
 
 namespace {
@@ -44,29 +42,29 @@ unsigned blocks_for(int64_t threads) {
     return static_cast<unsigned>(blocks < MAX_BLOCKS ? blocks : MAX_BLOCKS);
 }
 
-template <class T, tess_dtype DTYPE> void decode(cudaStream_t stream, const tess_ext_blocks *b) {
+template <class T, tess_dtype DTYPE> void decode(cudaStream_t queue, const tess_ext_blocks *b) {
     const int64_t groups = b->count * (NF4_BLOCK / GROUP);
     const auto kernel = decode_kernel<T, DTYPE>;
-    kernel<<<blocks_for(groups / 4), THREADS, 0, stream>>>(
+    kernel<<<blocks_for(groups / 4), THREADS, 0, queue>>>(
         static_cast<Group<T> *>(b->values), static_cast<const uint32_t *>(b->wires[NF4_CODES]),
         static_cast<const float *>(b->wires[NF4_SCALES]), groups);
 }
 
 } // namespace
 
-tess_status tess_nf4_launch(void *native, const tess_ext_blocks *blocks, bool decoding) {
-    auto *stream = static_cast<cudaStream_t>(native);
+tess_status tess_nf4_launch(void *stream, const tess_ext_blocks *blocks, bool decoding) {
+    auto *queue = static_cast<cudaStream_t>(stream);
     if (!decoding)
-        encode_kernel<<<blocks_for(blocks->count), THREADS, 0, stream>>>(
+        encode_kernel<<<blocks_for(blocks->count), THREADS, 0, queue>>>(
             static_cast<const float *>(blocks->values),
             static_cast<uint8_t *>(blocks->wires[NF4_CODES]),
             static_cast<float *>(blocks->wires[NF4_SCALES]), blocks->count);
     else if (blocks->dtype == TESS_F32)
-        decode<float, TESS_F32>(stream, blocks);
+        decode<float, TESS_F32>(queue, blocks);
     else if (blocks->dtype == TESS_BF16)
-        decode<uint16_t, TESS_BF16>(stream, blocks);
+        decode<uint16_t, TESS_BF16>(queue, blocks);
     else
-        decode<uint16_t, TESS_F16>(stream, blocks);
+        decode<uint16_t, TESS_F16>(queue, blocks);
     const cudaError_t error = cudaGetLastError();
     if (error == cudaSuccess) return TESS_OK;
     return tess_error_set(TESS_ERR_DEVICE, "launching an NF4 kernel: %s",

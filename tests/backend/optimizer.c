@@ -1,5 +1,7 @@
 #include "tests/backend/cases.h"
 
+#include <string.h>
+
 /* More items than one launch takes on either back end. */
 #define ITEMS 150
 
@@ -58,10 +60,22 @@ static void expect_parameter(const parameter *p, double tolerance) {
     EXPECT_BUFFER(&p->step, p->step.values, 0, 0);
 }
 
+static void expect_copy(const tess_adamw_item *item) {
+    const size_t bytes = (size_t)item->numel * sizeof(uint16_t);
+    if (bytes == 0) return;
+    void *expected = test_host(bytes);
+    EXPECT_OK(tess_host_cast(expected, TESS_BF16, test_to_host(item->param, 2 * bytes), TESS_F32,
+                             item->numel));
+    EXPECT(memcmp(test_to_host(item->bf16_copy, bytes), expected, bytes) == 0);
+}
+
 void adamw_follows_the_reference(void **state) {
     parameter *parameters = test_host(ITEMS * sizeof *parameters);
     tess_adamw_item *items = test_host(ITEMS * sizeof *items);
     for (int i = 0; i < ITEMS; i++) items[i] = make_parameter(&parameters[i], i);
+    for (int i = 0; i < ITEMS; i += 2) {
+        items[i].bf16_copy = buffer_of_noise(TESS_BF16, 40, items[i].numel, i % 4 ? 1 : 0).data;
+    }
     const buffer half = buffer_of_one(TESS_F32, 0.5);
     ALL_OK(kernels()->adamw(test_stream(), &(tess_adamw_args){NULL, 0, NULL}));
     ALL_OK(kernels()->adamw(test_stream(), &(tess_adamw_args){items, ITEMS, NULL}));
@@ -71,6 +85,7 @@ void adamw_follows_the_reference(void **state) {
         items[i] = (tess_adamw_item){0}; /* the back end has its own copy */
         reference_step(&parameters[i], &item, 1);
         reference_step(&parameters[i], &item, 0.5);
+        if (item.bf16_copy) expect_copy(&item);
     }
     for (int i = 0; i < ITEMS; i++) expect_parameter(&parameters[i], 5e-7);
 }

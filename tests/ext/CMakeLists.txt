@@ -27,6 +27,7 @@ target_compile_definitions(tess_test_nf4 INTERFACE NF4_LIBRARY="$<TARGET_FILE:te
 target_link_options(tess_test_nf4 INTERFACE -rdynamic)
 add_dependencies(tess_test_nf4 test_nf4_module)
 tess_add_suite(nf4 SOURCES nf4.c LIBRARIES tess_test_nf4 RANKS 1 6 DELAYED_RANKS 4 STANDIN_RANKS 2)
+set_property(TEST nf4.6 APPEND PROPERTY LABELS slow)
 
 if(NOT TESSERA_EXAMPLES)
   return()

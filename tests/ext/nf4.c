@@ -187,7 +187,7 @@ static void other_state_dicts_and_summons_hold_values(void **state) {
     const int64_t tp = test_size() % 2 == 0 ? 2 : 1;
     const char *path = test_path("exported");
     for (tess_state_kind kind = TESS_STATE_SHARD_LIST; kind <= TESS_STATE_FULL; kind++) {
-        model m = build((setup){tp, kind % 2, false, {.param_dtype = TESS_BF16}});
+        model m = build((setup){tp, kind != TESS_STATE_DTENSOR, false, {.param_dtype = TESS_BF16}});
         load(&m, recording(), kind, TESS_KEY_UNEXPECTED);
         expect_recorded_values(&m);
         tess_state_dict *dict = state_of(&m, kind);

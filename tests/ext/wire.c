@@ -2,6 +2,8 @@
  */
 #include "tests/ext/wire.h"
 
+#include "shard/fsdp/internal.h"
+
 #include <math.h>
 #include <stdio.h>
 
@@ -236,6 +238,7 @@ static void kept_casts_follow_every_change_of_the_masters(void **state) {
         ALL_OK(tess_fsdp_get_state_dict(m.fsdp, live));
         ALL_OK(tess_checkpoint_save(m.mesh, live, path, NULL));
         step(&m, 1);
+        EXPECT_THAT(m.units[0]->weights.placed[0], "AdamW left the cast to the next gather");
         step(&m, NAN);
         step(&m, 1);
         ALL_OK(tess_checkpoint_load(m.mesh, live, path, NULL, NULL));
