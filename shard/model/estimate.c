@@ -113,7 +113,8 @@ static int64_t activation_bytes(const tess_model_plan *plan) {
     if (site->sequence_parallel && site->tp_size > 1) {
         bytes += 2 * site->tp_size * tess_nn_activation_bytes(&site->setup, plan->widest, false);
     }
-    if (site->head) bytes += site->tp_size * TESS_LOSS_CHUNK_TOKENS * sizeof(tess_softmax_stats);
+    if (site->head)
+        bytes += site->tp_size * TESS_LOSS_CHUNK_TOKENS * (int64_t)sizeof(tess_softmax_stats);
     return bytes;
 }
 
