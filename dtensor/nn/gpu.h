@@ -55,6 +55,7 @@ typedef struct tess_nn_gpu_ops {
 } tess_nn_gpu_ops;
 
 /* Its slots are NULL in a build without CUDA. */
+// NOLINTNEXTLINE(bugprone-dynamic-static-initializers): defined in C.
 extern const tess_nn_gpu_ops tess_nn_gpu;
 
 /* blocked.c: the `attention` slots of tess_nn_cuda. */

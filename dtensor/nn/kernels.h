@@ -130,9 +130,11 @@ typedef struct tess_nn_kernels {
     int64_t (*attention_bytes)(const tess_attention_shape *shape, int32_t threads);
 } tess_nn_kernels;
 
+// NOLINTBEGIN(bugprone-dynamic-static-initializers): they are defined in C.
 extern const tess_nn_kernels tess_nn_cpu_baseline, tess_nn_cpu_avx2, tess_nn_cpu_avx512;
 /* Its slots are NULL in a build without CUDA, where no context could reach them. */
 extern const tess_nn_kernels tess_nn_cuda;
+// NOLINTEND(bugprone-dynamic-static-initializers)
 
 static inline const tess_nn_kernels *tess_nn_kernels_for(tess_device device) {
     const tess_nn_kernels *const cpu[] = {&tess_nn_cpu_baseline, &tess_nn_cpu_avx2,

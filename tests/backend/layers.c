@@ -75,6 +75,7 @@ void embedding_looks_up_its_own_rows(void **state) {
 void embedding_adds_repeated_tokens(void **state) {
     for_all_shapes_and_types(check_scatter);
     check_scatter(701, 9, TESS_F32, TESS_BF16);
+    check_scatter(16421, 1, TESS_F32, TESS_BF16); /* more than CUDA sorts at once */
 }
 
 static void check_bias(int64_t rows, int64_t columns, tess_dtype matrix_dtype,

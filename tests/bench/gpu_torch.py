@@ -28,7 +28,7 @@ def norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return F.rms_norm(x, weight.shape, weight.to(x.dtype), 1e-5)
 
 
-class Block(nn.Module):
+class Block(nn.Module):  # type: ignore[misc, unused-ignore]
     def __init__(self, c: dict[str, Any]) -> None:
         super().__init__()
         width, ffn = c["hidden_size"], c["intermediate_size"]
@@ -49,14 +49,14 @@ class Block(nn.Module):
         return x + self.down(F.silu(gate) * up)
 
 
-@torch.compile
+@torch.compile  # type: ignore[untyped-decorator, unused-ignore]
 def head_loss(
     x: torch.Tensor, scale: torch.Tensor, head: torch.Tensor, targets: torch.Tensor
 ) -> torch.Tensor:
     return F.cross_entropy(F.linear(norm(x, scale), head).flatten(0, 1).float(), targets.flatten())
 
 
-class Llama(nn.Module):
+class Llama(nn.Module):  # type: ignore[misc, unused-ignore]
     def __init__(self, c: dict[str, Any]) -> None:
         super().__init__()
         shape = c["vocab_size"], c["hidden_size"]

@@ -1,5 +1,6 @@
 /* The real CUDA build on a host where no GPU can be seen. */
 #include "dtensor/backend/cuda/libraries.h"
+#include "dtensor/nn/cudnn.h"
 #include "tests/support/offline.h"
 
 #include <dlfcn.h>
@@ -12,7 +13,7 @@ static bool any_cuda_library_is_mapped(void) {
     assert_non_null(maps);
     bool found = false;
     for (char line[1024]; fgets(line, sizeof line, maps);) {
-        found |= strstr(line, "/libcuda") || strstr(line, "/libcublas") || strstr(line, "/libnccl");
+        found |= strstr(line, "/libcud") || strstr(line, "/libcublas") || strstr(line, "/libnccl");
     }
     fclose(maps);
     return found;
@@ -50,10 +51,19 @@ static void the_real_libraries_have_every_function(void **state) {
                  "TESSERA_NCCL: /nowhere/libnccl.so.2");
 }
 
+/* In a library without cuDNN's functions the front end throws. */
+static void cudnn_fails_with_a_message(void **state) {
+    tess_cudnn *cudnn = NULL;
+    assert_error(tess_cudnn_open(dlopen("libm.so.6", RTLD_LAZY), &cudnn), TESS_ERR_UNSUPPORTED,
+                 "cuDNN");
+    assert_null(cudnn);
+}
+
 int main(void) {
     setenv("CUDA_VISIBLE_DEVICES", "", 1);
     const struct CMUnitTest tests[] = {cmocka_unit_test(the_cpu_back_end_loads_no_cuda_library),
                                        cmocka_unit_test(asking_for_cuda_names_what_is_missing),
-                                       cmocka_unit_test(the_real_libraries_have_every_function)};
+                                       cmocka_unit_test(the_real_libraries_have_every_function),
+                                       cmocka_unit_test(cudnn_fails_with_a_message)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -219,7 +219,7 @@ static void masked_scores(const head_state *s, block at) {
         float *row = s->p + key * QUERIES;
 #pragma omp simd
         for (int32_t i = 0; i < QUERIES; i++) {
-            row[i] = (i < (int32_t)first) | (i >= (int32_t)end) ? -INFINITY : row[i];
+            row[i] = ((i < (int32_t)first) | (i >= (int32_t)end)) ? -INFINITY : row[i];
         }
     }
 }

@@ -85,4 +85,9 @@ if(TESSERA_EXAMPLES)
   tess_add_test(steady_trainer.standin LABELS standin COMMAND ${steady})
   tess_add_test(steady_trainer.standin.offload LABELS standin matrix
                 COMMAND ${steady} --storage flat --dtype bf16 --offload --accumulate 2)
+  tess_add_test(trainer_paths.standin LABELS standin
+                COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/trainer_paths.sh
+                        ${PROJECT_SOURCE_DIR}/tests/oracle/fixtures
+                        $<TARGET_FILE:tessera-llama-standin> ${MPIEXEC_EXECUTABLE}
+                        ${MPIEXEC_NUMPROC_FLAG})
 endif()

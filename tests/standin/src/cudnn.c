@@ -115,7 +115,7 @@ static void attend(const head *h, int64_t t) {
     if (!g->backward) {
         double total = 0;
         for (int64_t u = begin; u < end; u++)
-            total += exp(scale * dot(h, TESS_CUDNN_Q, t, TESS_CUDNN_K, u));
+            total += exp((double)scale * dot(h, TESS_CUDNN_Q, t, TESS_CUDNN_K, u));
         *lse = (float)log(total);
     }
     const float mean = g->backward ? dot(h, TESS_CUDNN_DOUT, t, TESS_CUDNN_OUT, t) : 0;

@@ -26,7 +26,8 @@ TESS_DEVICE float relative_exp(float value, float max) {
 
 /* The fast exponential errs by far less than a 16-bit logit does. */
 template <class Logit> TESS_DEVICE float exp_for(float x) {
-    return sizeof(Logit) == sizeof(float) ? expf(x) : __expf(x);
+    if (sizeof(Logit) == sizeof(float)) return expf(x);
+    return __expf(x);
 }
 
 template <class T>
