@@ -76,6 +76,21 @@ typedef struct tess_adamw_args {
     const float *grad_scale; /* may be NULL */
 } tess_adamw_args;
 
+/* dst = x_factor * x + y_factor * *y_scale * y / norm, in f32. With `y_squares`, norm is its root
+ * rounded to bf16, but at least `least_norm`; else 1. Nothing is written if *grad_scale is NaN or
+ * *used is 0. Pointers to one value may be NULL. */
+typedef struct tess_blend_args {
+    void *dst; /* may be x or y */
+    const void *x;
+    const float *y;
+    tess_dtype dst_dtype, x_dtype; /* f32 or bf16 */
+    int64_t numel;
+    float x_factor, y_factor;
+    const float *y_scale, *grad_scale, *used;
+    const double *y_squares;
+    float least_norm;
+} tess_blend_args;
+
 typedef struct tess_norm_item {
     const float *data;
     int64_t numel;
@@ -166,6 +181,7 @@ typedef struct tess_kernel_ops {
     tess_status (*copy)(tess_stream *stream, const tess_copy_args *args);
     tess_status (*random)(tess_stream *stream, const tess_random_args *args);
     tess_status (*adamw)(tess_stream *stream, const tess_adamw_args *args);
+    tess_status (*blend)(tess_stream *stream, const tess_blend_args *args);
     tess_status (*norm)(tess_stream *stream, const tess_norm_args *args);
     tess_status (*clip)(tess_stream *stream, const tess_clip_args *args);
     tess_status (*embedding_forward)(tess_stream *stream, const tess_embedding_args *args);

@@ -8,7 +8,7 @@
 #include <string.h>
 
 enum { WEIGHTS, GRADIENTS, OPTIMIZER, BUFFERS, ACTIVATIONS, DEVICE, HOST, STAGING };
-enum { REPLICATE = STAGING + 1, DP, TP, FIGURES };
+enum { REPLICATE = STAGING + 1, DP, TP, MATRICES, FIGURES };
 
 static const struct {
     const char *key, *title;
@@ -24,6 +24,7 @@ static const struct {
     {"replicate_bytes", "replicate"},
     {"dp_bytes", "dp"},
     {"tp_bytes", "tp"},
+    {"matrix_bytes", "all (Muon)"},
 };
 
 /* What the ranks at one place on the TP axis hold and receive. */
@@ -56,7 +57,7 @@ static tess_status estimate_rank(const llama_options *o, const llama_network *ne
     const int64_t staging = o->save_every ? (i.weight_bytes + i.optimizer_bytes) / copies : 0;
     *out = (estimate){{i.weight_bytes, i.gradient_bytes, i.optimizer_bytes, i.buffer_bytes,
                        i.activation_bytes, i.device_bytes, i.host_bytes, staging, i.replicate_bytes,
-                       i.dp_bytes, i.tp_bytes},
+                       i.dp_bytes, i.tp_bytes, i.matrix_bytes},
                       i.param_numel};
     return TESS_OK;
 }
@@ -93,6 +94,7 @@ static void print_text(const llama_options *o, const estimate *row, int64_t firs
         if (i == DEVICE) printf("in all\n");
         if (i == REPLICATE) printf("and receives in a step, along\n");
         if (i == REPLICATE ? o->replicate == 1 : i < REPLICATE && row->bytes[i] == 0) continue;
+        if (i == MATRICES && row->bytes[i] == 0) continue;
         printf("  %-12s %9s\n", figures[i].title, llama_format_bytes(row->bytes[i]).text);
     }
 }

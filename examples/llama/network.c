@@ -28,6 +28,24 @@ static tess_fsdp_opts fsdp_options(const llama_options *options) {
     return opts;
 }
 
+#define EVEN_ZERO(x) ((x) > 0 ? (x) : TESS_OPTIM_ZERO)
+#define ADAMW .beta1 = EVEN_ZERO(o->beta1), .beta2 = EVEN_ZERO(o->beta2), .eps = EVEN_ZERO(o->eps)
+
+/* A parameter joins the first group that matches it. */
+int32_t llama_network_groups(const llama_config *c, const llama_options *o,
+                             tess_optim_group groups[4]) {
+    const tess_optim_group biases = TESS_OPTIM_GROUP(o->lr, ADAMW, .pattern = "*.bias");
+    const tess_optim_group norms = TESS_OPTIM_GROUP(o->lr, ADAMW, .pattern = "*norm.weight");
+    const tess_optim_group muon = TESS_OPTIM_GROUP(
+        o->lr, o->weight_decay, .pattern = "model.layers.*", .algorithm = TESS_MUON_MATCH_RMS);
+    int32_t count = 0;
+    if (c->attention_bias || c->mlp_bias || c->family->qkv_bias) groups[count++] = biases;
+    groups[count++] = norms;
+    if (o->optimizer == LLAMA_MUON) groups[count++] = muon;
+    groups[count++] = (tess_optim_group)TESS_OPTIM_GROUP(o->lr, o->weight_decay, ADAMW);
+    return count;
+}
+
 /* Fills `norm` and returns it, or returns NULL if there is no name. */
 static const tess_norm_opts *norm(tess_norm_opts *norm, const llama_config *c, const char *name) {
     *norm = (tess_norm_opts)TESS_NORM_OPTS(.name = name, .eps = c->norm_eps,
@@ -96,6 +114,8 @@ tess_status llama_network_create(llama_network *n, const llama_config *c, const 
                                                                   : n->opts.dtype;
         if (o->base_dtype == LLAMA_BASE_NF4) TRY(tess_nf4_create(NULL, &n->opts.linear_extension));
     }
+    n->opts.optim_groups = n->groups;
+    n->opts.optim_group_count = llama_network_groups(c, o, n->groups);
     n->embedding =
         (tess_embedding_opts)TESS_EMBEDDING_OPTS(.name = "model.embed_tokens", .rows = c->vocab,
                                                  .width = c->hidden, .scale = c->embedding_scale,

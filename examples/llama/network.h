@@ -18,6 +18,7 @@ typedef struct llama_network {
 
     char (*scopes)[32];
     tess_fsdp_opts fsdp;
+    tess_optim_group groups[4];
     tess_norm_opts norms[4], q_norm, k_norm, last_norm;
     tess_embedding_opts embedding;
     tess_attention_opts attention[LLAMA_LAYER_KINDS];
@@ -29,6 +30,10 @@ typedef struct llama_network {
 tess_status llama_network_create(llama_network *network, const llama_config *config,
                                  const llama_options *options);
 void llama_network_release(llama_network *network);
+
+/* Fills the optimizer's groups, and returns their number. */
+int32_t llama_network_groups(const llama_config *config, const llama_options *options,
+                             tess_optim_group groups[4]);
 
 /* Fills the mesh's axes, and returns their number. */
 int32_t llama_network_axes(const llama_options *options, tess_axis axes[3]);

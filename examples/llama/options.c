@@ -24,7 +24,9 @@ static const flag flags[] = {
     {"batch", POSITIVE, AT(batch), "N", "4", "samples in a step, over all ranks"},
     {"seq", POSITIVE, AT(seq), "N", "256", "tokens in a sample"},
     {"accumulate", POSITIVE, AT(accumulate), "N", "1", "cut each rank's samples in N micro-batches"},
-    {"lr", REAL, AT(lr), "X", "1e-3", "AdamW's learning rate"},
+    {"optimizer", CHOICE, AT(optimizer), "adamw|muon", "adamw",
+     "muon takes the blocks' matrices, and leaves AdamW the rest"},
+    {"lr", REAL, AT(lr), "X", "1e-3", "the learning rate"},
     {"warmup", WHOLE, AT(warmup), "N", "0", "raise the rate linearly over the first N steps"},
     {"decay-steps", WHOLE, AT(decay_steps), "N", NULL, "then lower it on a cosine until step N"},
     {"min-lr", REAL, AT(min_lr), "X", "0", "the rate at which the cosine ends"},
@@ -89,7 +91,7 @@ static const flag flags[] = {
 static const char *const stored_flags[] = {
     "batch", "seq",   "lr",     "warmup", "decay-steps", "min-lr",       "weight-decay",
     "clip",  "dtype", "freeze", "lora",   "lora-alpha",  "lora-targets", "base-dtype",
-    "beta1", "beta2", "eps",    "pack",   "shuffle",     "seed"};
+    "beta1", "beta2", "eps",    "pack",   "shuffle",     "seed",         "optimizer"};
 
 #define USAGE(...) FAIL(TESS_ERR_ARGUMENT, __VA_ARGS__)
 

@@ -8,6 +8,7 @@
 
 enum { LLAMA_F32, LLAMA_BF16 };
 enum { LLAMA_BASE_AUTO, LLAMA_BASE_F32, LLAMA_BASE_BF16, LLAMA_BASE_NF4 };
+enum { LLAMA_ADAMW, LLAMA_MUON };
 enum { LLAMA_CPU, LLAMA_CUDA };
 enum { LLAMA_DATA_AUTO, LLAMA_DATA_TEXT, LLAMA_DATA_UINT8 /* then twice as wide each */ };
 enum { LLAMA_PER_PARAM, LLAMA_FLAT };
@@ -27,7 +28,7 @@ typedef struct llama_options {
     double beta1, beta2, eps;
     bool pack, shuffle, val_all;
     double lr, min_lr, weight_decay, clip, temperature;
-    int data_format, dtype, device, storage, strategy; /* of the enums above */
+    int data_format, optimizer, dtype, device, storage, strategy; /* of the enums above */
     bool sequence_parallel, fast_attention, recompute, offload, stored_settings, json, plan, help,
         version;
     char **words; /* argv, after the program's name */

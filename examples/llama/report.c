@@ -17,7 +17,12 @@ static double now(void) {
 static llama_traffic traffic_so_far(const llama_trainer *t) {
     tess_model_info info = TESS_MODEL_INFO;
     tess_model_describe(t->model, &info);
-    return (llama_traffic){info.replicate_bytes, info.dp_bytes, info.tp_bytes};
+    /* Muon's transfers span the mesh, so an axis that does too has counted them. */
+    const llama_options *o = t->options;
+    const int64_t ranks = tess_context_size(t->context), muon = t->matrix_bytes;
+    return (llama_traffic){info.replicate_bytes - (o->replicate == ranks ? muon : 0),
+                           info.dp_bytes - (o->dp == ranks ? muon : 0),
+                           info.tp_bytes - (o->tp == ranks ? muon : 0), muon};
 }
 
 llama_meter llama_meter_start(const llama_trainer *t) {
@@ -53,7 +58,7 @@ tess_status llama_meter_end_step(llama_meter *meter, const llama_trainer *t, lla
 
     const llama_traffic total = traffic_so_far(t), before = meter->traffic;
     record->traffic = (llama_traffic){total.replicate - before.replicate, total.dp - before.dp,
-                                      total.tp - before.tp};
+                                      total.tp - before.tp, total.matrices - before.matrices};
     const double ended = now();
     record->seconds = ended - meter->step_started;
     record->seconds_left = (ended - meter->run_started) / (double)(t->step - meter->first_step) *
@@ -201,7 +206,7 @@ static void print_object(const llama_options *o, json_t *object) {
 
 static void print_json(const llama_options *o, const llama_record *r, double tokens_per_second) {
     // clang-format off
-    print_object(o, json_pack("{sI so so so sI so* sb so so so sI sI sI sI sI sI sI so}",
+    print_object(o, json_pack("{sI so so so sI so* sb so so so sI sI sI sI sI sI sI sI so}",
         "step", (json_int_t)r->step,
         "loss", result(r->loss),
         "grad_norm", result(r->grad_norm),
@@ -218,6 +223,7 @@ static void print_json(const llama_options *o, const llama_record *r, double tok
         "replicate_bytes", (json_int_t)r->traffic.replicate,
         "dp_bytes", (json_int_t)r->traffic.dp,
         "tp_bytes", (json_int_t)r->traffic.tp,
+        "matrix_bytes", (json_int_t)r->traffic.matrices,
         "targets", (json_int_t)r->targets,
         "epoch", result(r->epoch)));
     // clang-format on

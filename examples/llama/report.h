@@ -4,9 +4,9 @@
 
 #include "trainer.h"
 
-/* The bytes that a rank has received along each axis. */
+/* The bytes that a rank has received along each axis, and apart from those for Muon. */
 typedef struct llama_traffic {
-    int64_t replicate, dp, tp;
+    int64_t replicate, dp, tp, matrices;
 } llama_traffic;
 
 /* One step's results. */

@@ -139,16 +139,29 @@ static tess_status read_stored(llama_trainer *t) {
     return TESS_OK;
 }
 
+/* Another optimizer has other states, so there is nothing to continue. */
+static tess_status check_optimizer(const llama_trainer *t) {
+    if (!t->stored_settings) return TESS_OK;
+    const char *stored = json_string_value(json_object_get(t->stored_settings, "--optimizer"));
+    const bool muon = stored && strcmp(stored, "muon") == 0;
+    if (muon == (t->options->optimizer == LLAMA_MUON)) return TESS_OK;
+    return FAIL(TESS_ERR_MISMATCH,
+                "%s was trained with --optimizer %s; resume with that, or start from its weights "
+                "alone with --model",
+                t->resumed->path, muon ? "muon" : "adamw");
+}
+
 tess_status llama_settings_restore(llama_trainer *t, llama_options *options) {
     if (t->resumed) TRY(tess_group_agree(t->everyone, read_stored(t)));
-    if (!options->stored_settings) return TESS_OK;
+    if (!options->stored_settings) return check_optimizer(t);
     if (t->resumed && !t->stored_settings) {
         llama_warn(t, "%s has no stored settings: flags that are not given have their defaults",
                    t->resumed->path);
     }
-    return tess_group_agree(t->everyone,
-                            tess_error_wrap(llama_options_restore(options, t->stored_settings),
-                                            "with --stored-settings"));
+    TRY(tess_group_agree(t->everyone,
+                         tess_error_wrap(llama_options_restore(options, t->stored_settings),
+                                         "with --stored-settings")));
+    return check_optimizer(t);
 }
 
 tess_status llama_settings_store(const llama_trainer *t) {

@@ -127,20 +127,11 @@ static tess_status create_model(llama_trainer *t) {
     return status;
 }
 
-#define EVEN_ZERO(x) ((x) > 0 ? (x) : TESS_OPTIM_ZERO)
-#define ADAMW .beta1 = EVEN_ZERO(o->beta1), .beta2 = EVEN_ZERO(o->beta2), .eps = EVEN_ZERO(o->eps)
-
 static tess_status create_optimizer(llama_trainer *t) {
-    const llama_options *o = t->options;
-    const llama_config *c = &t->config;
-    const bool biases = c->attention_bias || c->mlp_bias || c->family->qkv_bias;
-    const tess_optim_group groups[] = {
-        TESS_OPTIM_GROUP(.lr = o->lr, ADAMW, .pattern = "*.bias"),
-        TESS_OPTIM_GROUP(.lr = o->lr, ADAMW, .pattern = "*norm.weight"),
-        TESS_OPTIM_GROUP(.lr = o->lr, ADAMW, .weight_decay = o->weight_decay)};
-    const tess_optim_opts opts = TESS_OPTIM_OPTS(.max_norm = o->clip);
-    return tess_optim_create(tess_model_fsdp(t->model), groups + !biases, COUNT(groups) - !biases,
-                             &opts, &t->optim);
+    tess_optim_group groups[4];
+    const int32_t count = llama_network_groups(&t->config, t->options, groups);
+    const tess_optim_opts opts = TESS_OPTIM_OPTS(.max_norm = t->options->clip);
+    return tess_optim_create(tess_model_fsdp(t->model), groups, count, &opts, &t->optim);
 }
 
 tess_status llama_trainer_create(llama_trainer *t, tess_context *context, llama_options *options) {

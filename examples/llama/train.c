@@ -75,7 +75,11 @@ static tess_status train_step(llama_trainer *t, llama_record *record) {
     t->unagreed = true;
     TRY(tess_model_train(t->model, &batch));
     TRY(tess_optim_set_lr(t->optim, TESS_ALL_GROUPS, record->lr));
+    const int64_t received = tess_group_received_bytes(t->everyone);
     TRY(tess_optim_step(t->optim));
+    if (o->optimizer == LLAMA_MUON) {
+        t->matrix_bytes += tess_group_received_bytes(t->everyone) - received;
+    }
     /* The whole step is enqueued; only here does the host wait for the device. */
     TRY(tess_model_loss(t->model, &record->loss, NULL));
     TRY(tess_optim_result(t->optim, &record->grad_norm, &record->skipped));

@@ -183,13 +183,14 @@ static tess_status check_leftovers(const char *path, const tess_load_report *rep
         if (matches_any(name, harmless, COUNT(harmless))) continue;
         return FAIL(TESS_ERR_MISMATCH, "%s has the tensor %s, but %s", path, strchr(name, '/') + 1,
                     *name == 'm' ? "its config.json has no such weight"
-                                 : "AdamW has no such state");
+                                 : "this --optimizer has no such state");
     }
     return TESS_OK;
 }
 
 static tess_status load_state(const llama_trainer *t, const char *path, bool with_optimizer) {
-    static const char *const only[] = {STORED("*"), "optim/*/*exp_avg*", "optim/*/step"};
+    static const char *const only[] = {STORED("*"), "optim/*/*exp_avg*", "optim/*/step",
+                                       "optim/*/momentum_buffer"};
     stored_ends ends = {0};
     char optim[sizeof "optim/" + sizeof ends.prefix];
     const tess_rename renames[] = {

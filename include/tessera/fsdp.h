@@ -325,20 +325,27 @@ typedef tess_status (*tess_collective_hook)(void *user, tess_unit *unit, tess_gr
 TESS_API tess_status tess_fsdp_set_collective_hook(tess_fsdp *fsdp, tess_unit *unit,
                                                    tess_collective_hook hook, void *user);
 
-/* Whole f32 parameters outside training, for inspection or surgery. */
+/* Whole master parameters outside training, for inspection or surgery. */
 typedef struct tess_summons tess_summons;
 
 typedef struct tess_summon_opts {
     size_t struct_size;
-    int32_t writeback;      /* changes go back into the shards; make them alike on all ranks */
-    int32_t rank0_only;     /* only the first data-parallel rank gets data; not with writeback */
-    int32_t offload_to_cpu; /* the views are in host memory, and ready on return */
-    int32_t with_grads;     /* the reduced gradients too */
+    int32_t writeback;       /* changes go back into the shards; make them alike on all ranks */
+    int32_t rank0_only;      /* only the first data-parallel rank gets data; not with writeback */
+    int32_t offload_to_cpu;  /* the views are in host memory, and ready on return */
+    int32_t with_grads;      /* the reduced gradients too */
+    tess_unit *const *units; /* more units to summon */
+    int32_t unit_count;
+    int32_t whole_blocks; /* each unit brings its hook group, and the units that nest in that */
 } tess_summon_opts;
 #define TESS_SUMMON_OPTS(...) TESS_SIZED(tess_summon_opts, __VA_ARGS__)
 
-/* Gathers the parameters that `unit` owns (NULL: all units) on the context's stream, into memory of
- * their own. The root runs no phase or step until the summons ends. Collective over the mesh. */
+/* Gathers the parameters of `unit` and the options' units (with neither: all), those that they are
+ * tied to included, on the context's stream. It borrows the root's idle buffers, unless roots share
+ * them, and allocates only the rest. Gathered units stay so, but for those that it will write back.
+ * The root runs no phase or step until every summons has ended. They nest: an inner one sees what
+ * an outer one will write back, and its own writeback reaches the outer ones. Collective, with the
+ * same arguments, over the root's mesh; for `unit` alone over that unit's. */
 TESS_API tess_status tess_fsdp_summon(tess_fsdp *fsdp, tess_unit *unit,
                                       const tess_summon_opts *opts, tess_summons **out);
 
@@ -349,7 +356,7 @@ TESS_API tess_status tess_summons_value(tess_summons *summons, tess_param *param
 /* Its gradient, likewise; all zeros too if the parameter has none. */
 TESS_API tess_status tess_summons_grad(tess_summons *summons, tess_param *param, tess_view *out);
 
-/* Writes back if asked, frees the memory and sets the handle to NULL. Local. */
+/* Writes back if asked, returns the memory and sets the handle to NULL. Local. */
 TESS_API tess_status tess_summons_end(tess_summons **summons);
 
 /* A unit described without a context, for tess_fsdp_estimate. */
@@ -372,6 +379,11 @@ typedef struct tess_unit_outline {
     const tess_param_spec *specs;
     /* May be NULL. Their global shapes, parts and boxes, where a cut crosses a stored block. */
     const tess_ext_layout *layouts;
+    /* May be NULL, as may an item, for AdamW. Their optimizer groups, whose selections are not
+     * read. A matrix rule also needs `layouts`, and the ranks of all axes (default: of these two).
+     */
+    const struct tess_optim_group *const *groups;
+    int64_t mesh_ranks;
 } tess_unit_outline;
 #define TESS_UNIT_OUTLINE(...) TESS_SIZED(tess_unit_outline, __VA_ARGS__)
 
@@ -381,13 +393,14 @@ typedef struct tess_fsdp_costs {
     size_t struct_size;
     int64_t weight_bytes;     /* master shards and buffers */
     int64_t gradient_bytes;   /* gradient shards */
-    int64_t optimizer_bytes;  /* AdamW's state */
+    int64_t optimizer_bytes;  /* the optimizer's state */
     int64_t arena_bytes;      /* gathered parameters, whole gradients and staging */
     int64_t host_bytes;       /* how much of those four is offloaded */
     int64_t unsynced_bytes;   /* more device memory, if TESS_SYNC_NONE is used */
     int64_t all_gather_bytes; /* in one forward and backward pass */
     int64_t reduce_scatter_bytes;
     int64_t all_reduce_bytes; /* over replicas */
+    int64_t matrix_bytes;     /* to and from a matrix rule's owners in a step: the ranks' mean */
 } tess_fsdp_costs;
 #define TESS_FSDP_COSTS TESS_SIZED(tess_fsdp_costs, )
 

@@ -4,8 +4,8 @@
 #ifndef TESSERA_MODEL_H
 #define TESSERA_MODEL_H
 
-#include <tessera/fsdp.h>
 #include <tessera/nn.h>
+#include <tessera/optim.h>
 
 TESS_BEGIN_DECLS
 
@@ -37,6 +37,10 @@ typedef struct tess_model_opts {
     tess_dtype frozen_dtype;  /* in which frozen parameters are kept; default f32 */
     int32_t reserved2;
     tess_extension *linear_extension; /* for the weights of attention's and the MLP's products */
+
+    /* For tess_model_estimate alone: the optimizer's, which select by pattern. Default: AdamW. */
+    const tess_optim_group *optim_groups;
+    int64_t optim_group_count;
 } tess_model_opts;
 #define TESS_MODEL_OPTS(...) TESS_SIZED(tess_model_opts, __VA_ARGS__)
 
@@ -100,7 +104,8 @@ typedef struct tess_model_info {
     int64_t weight_bytes, gradient_bytes, optimizer_bytes, buffer_bytes, activation_bytes;
     int64_t device_bytes, host_bytes; /* all of it, by place */
     int64_t replicate_bytes, dp_bytes,
-        tp_bytes; /* traffic: of one step if estimated, else so far */
+        tp_bytes;         /* traffic: of one step if estimated, else so far */
+    int64_t matrix_bytes; /* as in tess_fsdp_costs, from tess_model_estimate alone */
     /* From tess_model_describe alone, lent by the model: */
     const char *attention; /* the path that attention takes on this rank, or NULL */
     const char *warning;   /* why it is slower or less repeatable than was asked, or NULL */

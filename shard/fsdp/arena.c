@@ -62,7 +62,7 @@ void tess_arena_release(tess_arena **handle) {
 
 static bool is_lent(const tess_pool *pool) {
     for (int32_t i = 0; i < pool->count; i++)
-        if (pool->slots[i].holder) return true;
+        if (pool->slots[i].holder || pool->slots[i].summons) return true;
     return false;
 }
 

@@ -11,8 +11,9 @@ typedef struct tess_slot {
     int64_t bytes;
     bool reserved; /* true even if it has no bytes */
     tess_unit *holder;
-    tess_event *freed; /* of a gradient slot: its last reduction has read it */
-    uint64_t ticket;   /* orders the slots by their last change of holder */
+    const tess_summons *summons; /* that has borrowed it */
+    tess_event *freed;           /* of a gradient slot: its last reduction has read it */
+    uint64_t ticket;             /* orders the slots by their last change of holder */
 } tess_slot;
 
 typedef struct tess_pool {

@@ -1,10 +1,12 @@
 /* A root's memory and traffic, from its units' plans alone. */
+#include "shard/fsdp/estimate.h"
+
 #include "ext/validate.h"
-#include "shard/fsdp/plan.h"
 
 #include <stdlib.h>
 
 typedef struct sketch {
+    tess_unit_outline outline;
     tess_unit_plan plan;
     int32_t parent;  /* 1 + its index, or 0 */
     int32_t leader;  /* the first unit of its hook group */
@@ -62,6 +64,7 @@ static tess_status draw(sketch *units, int32_t index, const void *given,
     TESS_TRY(tess_unit_plan_configure(plan, root, &opts, (int32_t)shard_ranks,
                                       (int32_t)replicate_ranks));
     TESS_TRY(relate(units, index, &outline));
+    units[index].outline = outline;
     TESS_TRY(tess_unit_plan_reserve(plan, outline.param_count));
     for (int32_t i = 0; i < outline.param_count; i++)
         TESS_TRY(tess_error_wrap(add_param(plan, &outline, i), "parameter %d", i));
@@ -69,24 +72,19 @@ static tess_status draw(sketch *units, int32_t index, const void *given,
     return TESS_OK;
 }
 
-/* Counts the first rank's shards. In flat storage another's may hold a little more state. */
+/* Counts the first rank's shards. */
 static void add_memory(const tess_unit_plan *plan, tess_fsdp_costs *costs) {
     const int64_t f32 = sizeof(float);
-    int64_t state = 0;
     for (const tess_cut *cut = plan->cuts; cut < plan->cuts + plan->cut_count; cut++) {
         const tess_dtype dtype = plan->policy.buffer_dtype ? plan->policy.buffer_dtype : TESS_F32;
         if (cut->outline.kind == TESS_PARAM_BUFFER)
             costs->weight_bytes += cut->numel * (int64_t)tess_dtype_bytes(dtype);
-        if (cut->outline.kind == TESS_PARAM_TRAINABLE)
-            state += 2 * tess_state_bytes(tess_unit_plan_share(plan, cut, 0).numel, TESS_F32) +
-                     tess_state_bytes(1, TESS_I64);
     }
     costs->weight_bytes += plan->shard_bytes;
     costs->arena_bytes += plan->statistic_count * f32;
     costs->gradient_bytes += plan->grads.shard * f32;
-    costs->optimizer_bytes += state;
     if (tess_unit_plan_offloaded(plan))
-        costs->host_bytes += plan->shard_bytes + plan->grads.shard * f32 + state;
+        costs->host_bytes += plan->shard_bytes + plan->grads.shard * f32;
 
     const tess_demand demand = tess_unit_plan_demand(plan);
     if (demand.keeps_gathered) costs->arena_bytes += tess_max(demand.gather_bytes, 0);
@@ -149,22 +147,20 @@ static tess_status add_up(sketch *units, int32_t count, const tess_fsdp_opts *ro
     return status;
 }
 
-tess_status tess_fsdp_estimate(const tess_unit_outline *units, int32_t count,
-                               const tess_fsdp_opts *opts, tess_fsdp_costs *costs) {
-    TESS_REQUIRE(costs);
-    if (count < 0 || (count > 0 && !units))
-        return TESS_FAIL(TESS_ERR_ARGUMENT, "%s: units does not hold %d outlines", __func__, count);
+tess_status tess_units_estimate(const tess_unit_outline *units, int32_t count,
+                                const tess_fsdp_opts *opts, tess_fsdp_costs *costs,
+                                tess_unit_visitor visit, void *user) {
     tess_fsdp_opts root;
-    tess_fsdp_costs ours = TESS_FSDP_COSTS;
     sketch *sketches = NULL;
     TESS_TRY(tess_fsdp_opts_import(opts, &root));
     TESS_TRY(TESS_NEW(sketches, count));
     tess_status status = TESS_OK;
-    for (int32_t i = 0; i < count && status == TESS_OK; i++)
-        status =
-            tess_error_wrap(draw(sketches, i, TESS_SIZED_ITEM(units, i), &root), "outline %d", i);
-    if (status == TESS_OK) status = add_up(sketches, count, &root, &ours);
-    if (status == TESS_OK) tess_opts_export(costs, &ours, sizeof ours);
+    for (int32_t i = 0; i < count && status == TESS_OK; i++) {
+        status = draw(sketches, i, TESS_SIZED_ITEM(units, i), &root);
+        if (status == TESS_OK) status = visit(user, &sketches[i].outline, &sketches[i].plan);
+        status = tess_error_wrap(status, "outline %d", i);
+    }
+    if (status == TESS_OK) status = add_up(sketches, count, &root, costs);
     for (int32_t i = 0; i < count; i++) tess_unit_plan_clear(&sketches[i].plan);
     free(sketches);
     return status;

@@ -176,7 +176,8 @@ struct tess_fsdp {
     tess_unit *first_hybrid;
     tess_slot statistics; /* those of units on one mesh lie together */
 
-    bool prepared, summoned, in_backward, defer_join;
+    bool prepared, in_backward, defer_join;
+    tess_summons *summoned;              /* the latest of those that have not ended */
     const struct tess_optim *stepped_by; /* it has used up the latest gradients */
     int32_t running_phases;
     tess_order orders[TESS_PHASE_RECOMPUTE]; /* by phase */

@@ -210,28 +210,23 @@ tess_status tess_unit_pack(const tess_unit *unit, tess_stream *stream, void *buf
     return TESS_OK;
 }
 
+int64_t tess_param_gather_scratch_bytes(const tess_param *param, tess_dtype dtype) {
+    const tess_unit_plan *plan = &param->info.unit->plan;
+    if (!tess_cut_is_packed(plan, param->cut)) return 0;
+    return tess_bytes_of(plan->segments[param->cut->segment].length * plan->shards, dtype);
+}
+
 static tess_status gather_packed(const tess_param *param, const void *shard, tess_dtype dtype,
-                                 void *whole) {
+                                 void *whole, void *pieces) {
     const tess_unit *unit = param->info.unit;
     tess_stream *stream = tess_unit_compute(unit);
     const int64_t length = unit->plan.segments[param->cut->segment].length;
-    const size_t element_bytes = tess_dtype_bytes(dtype);
-    void *pieces = NULL;
-    tess_status status = tess_stream_sync(stream); /* see Note [Allocating in a step] */
-    if (status == TESS_OK)
-        status = tess_memory_alloc(unit->root->context, TESS_MEMORY_DEVICE,
-                                   (size_t)(length * unit->plan.shards) * element_bytes, &pieces);
-    TESS_TRY_GOTO(tess_group_agree(unit->shard_group, status));
-
     void *mine = tess_element(pieces, dtype, length * tess_rank_in(unit->shard_group));
-    TESS_TRY_GOTO(
-        tess_op_copy(stream, mine, shard, (size_t)param->info.shard_numel * element_bytes));
-    TESS_TRY_GOTO(tess_group_all_gather(unit->shard_group, stream, mine, pieces, length, dtype));
-    status = tess_cut_pack(stream, &unit->plan, param->cut,
-                           (tess_copy_args){whole, pieces, dtype, dtype}, true);
-cleanup:
-    tess_memory_free(unit->root->context, pieces);
-    return status;
+    TESS_TRY(
+        tess_op_copy(stream, mine, shard, (size_t)tess_bytes_of(param->info.shard_numel, dtype)));
+    TESS_TRY(tess_group_all_gather(unit->shard_group, stream, mine, pieces, length, dtype));
+    return tess_cut_pack(stream, &unit->plan, param->cut,
+                         (tess_copy_args){whole, pieces, dtype, dtype}, true);
 }
 
 /* The shares are stretches of the tensor, but of any lengths: each holder broadcasts its own. */
@@ -260,13 +255,14 @@ static tess_status gather_spans(const tess_param *param, const void *shard, tess
 }
 
 tess_status tess_param_gather(const tess_param *param, const void *shard, tess_dtype dtype,
-                              void *whole) {
+                              void *whole, void *scratch) {
     const tess_unit *unit = param->info.unit;
     tess_stream_range_begin(tess_unit_compute(unit), "gather", param->info.name);
-    const tess_status status =
-        tess_cut_is_stored(param->cut)                ? tess_stored_gather(param, dtype, whole)
-        : tess_cut_is_packed(&unit->plan, param->cut) ? gather_packed(param, shard, dtype, whole)
-                                                      : gather_spans(param, shard, dtype, whole);
+    const tess_status status = tess_cut_is_stored(param->cut)
+                                   ? tess_stored_gather(param, dtype, whole)
+                               : tess_cut_is_packed(&unit->plan, param->cut)
+                                   ? gather_packed(param, shard, dtype, whole, scratch)
+                                   : gather_spans(param, shard, dtype, whole);
     tess_stream_range_end(tess_unit_compute(unit));
     return status;
 }

@@ -42,9 +42,11 @@ const tess_param_info *tess_param_describe(const tess_param *param);
 
 /* Fills `whole`, device memory for the binding's local shape, from every rank's `shard`: the master
  * shard or a state cut like it, of `dtype`, in the memory of the parameter's shard. Works on the
- * compute stream and may allocate. Collective over the unit's mesh. */
+ * compute stream, through `scratch` in device memory, and allocates only for a parameter that is
+ * stored in its wire form. Collective over the unit's mesh. */
 tess_status tess_param_gather(const tess_param *param, const void *shard, tess_dtype dtype,
-                              void *whole);
+                              void *whole, void *scratch);
+int64_t tess_param_gather_scratch_bytes(const tess_param *param, tess_dtype dtype);
 
 /* The inverse, which is local. Call tess_fsdp_reshard before this or any other write to a master
  * shard; nothing is needed afterwards. */

@@ -1,6 +1,8 @@
 /* A model's memory and traffic, from its plan alone. */
 #include "dtensor/tp/tp.h"
+#include "shard/fsdp/plan.h"
 #include "shard/model/plan.h"
+#include "shard/optim/groups.h"
 
 #include <stdlib.h>
 
@@ -27,6 +29,16 @@ static int64_t most_boxes(const tess_nn_site *site) {
     return count;
 }
 
+static tess_status find_group(const tess_model_opts *opts, const char *name,
+                              const tess_optim_group **out) {
+    for (int64_t i = 0; opts->optim_groups && i < opts->optim_group_count && !*out; i++) {
+        tess_optim_group group;
+        TESS_TRY(TESS_IMPORT(tess_optim_group, &group, TESS_SIZED_ITEM(opts->optim_groups, i)));
+        if (tess_optim_group_matches(&group, name)) *out = TESS_SIZED_ITEM(opts->optim_groups, i);
+    }
+    return TESS_OK;
+}
+
 static tess_status fsdp_costs(const tess_model_plan *plan, tess_fsdp_costs *costs) {
     tess_status status = TESS_OK;
     tess_param_outline *params = NULL;
@@ -34,7 +46,9 @@ static tess_status fsdp_costs(const tess_model_plan *plan, tess_fsdp_costs *cost
     tess_param_spec *specs = NULL;
     tess_ext_layout *layouts = NULL;
     tess_box *boxes = NULL;
+    const tess_optim_group **groups = NULL;
     int64_t box_count = 0;
+    TESS_TRY_GOTO(TESS_NEW(groups, plan->site.param_count));
     TESS_TRY_GOTO(TESS_NEW(params, plan->site.param_count));
     TESS_TRY_GOTO(TESS_NEW(specs, plan->site.param_count));
     TESS_TRY_GOTO(TESS_NEW(layouts, plan->site.param_count));
@@ -52,16 +66,16 @@ static tess_status fsdp_costs(const tess_model_plan *plan, tess_fsdp_costs *cost
             specs[at] = tess_model_param_spec(plan, i);
             params[at] = (tess_param_outline){param->local, specs[at].kind, 0};
             TESS_TRY_GOTO(find_layout(&plan->site, param, boxes + box_count, &layouts[at]));
+            TESS_TRY_GOTO(find_group(&plan->opts, param->name, &groups[at]));
             box_count += layouts[at].box_count;
         }
-        units[count++] =
-            (tess_unit_outline)TESS_UNIT_OUTLINE(.params = params + span.begin,
-                                                 .param_count = owned,
-                                                 .shard_ranks = (int32_t)plan->dp,
-                                                 .replicate_ranks = (int32_t)plan->replicate,
-                                                 .tied = unit->lends, .opts = &unit->opts,
-                                                 .specs = specs + span.begin,
-                                                 .layouts = layouts + span.begin);
+        units[count++] = (tess_unit_outline)
+            TESS_UNIT_OUTLINE(.params = params + span.begin, .param_count = owned,
+                              .shard_ranks = (int32_t)plan->dp,
+                              .replicate_ranks = (int32_t)plan->replicate, .tied = unit->lends,
+                              .opts = &unit->opts, .specs = specs + span.begin,
+                              .layouts = layouts + span.begin, .groups = groups + span.begin,
+                              .mesh_ranks = plan->replicate * plan->dp * plan->site.tp_size);
     }
     status = tess_fsdp_estimate(units, count, &plan->fsdp, costs);
 cleanup:
@@ -70,6 +84,7 @@ cleanup:
     free(layouts);
     free(boxes);
     free(units);
+    free((void *)groups);
     return status;
 }
 
@@ -129,7 +144,7 @@ static tess_status estimate(const tess_model_plan *plan, tess_model_info *out) {
                    .buffer_bytes = costs.arena_bytes, .activation_bytes = activation_bytes(plan),
                    .host_bytes = costs.host_bytes + tess_model_token_bytes(plan),
                    .dp_bytes = passes * (costs.all_gather_bytes + costs.reduce_scatter_bytes),
-                   .tp_bytes = tp_traffic(plan));
+                   .tp_bytes = tp_traffic(plan), .matrix_bytes = costs.matrix_bytes);
     /* Offloaded gradients wait on the device for their one all-reduce of the step. */
     if (costs.host_bytes && costs.all_reduce_bytes && passes > 1) {
         info.buffer_bytes += costs.gradient_bytes;

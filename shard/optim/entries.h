@@ -6,9 +6,10 @@
 
 typedef struct tess_optim_slot {
     const char *name;
-    bool scalar;
+    bool whole;   /* it has a shape of its own, and is not cut */
+    int32_t part; /* of the one matrix that it is about, or -1 */
     void *data;
-    /* Live. A scalar has no dimensions, and one piece whose replicas are the unit's mesh. */
+    /* Live. A whole one has one piece: on the matrix's owner, or on all of the unit's mesh. */
     tess_sharded_tensor tensor;
 } tess_optim_slot;
 

@@ -1,66 +1,9 @@
 /* Building an optimizer: its groups, and state cut like the shards. */
 #include "shard/optim/optim.h"
 
-#include <fnmatch.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-
-static const tess_optim_state_spec adam_states[] = {
-    [TESS_ADAM_AVERAGE] = TESS_OPTIM_STATE_SPEC(.name = "exp_avg", .dtype = TESS_F32),
-    [TESS_ADAM_SQUARES] = TESS_OPTIM_STATE_SPEC(.name = "exp_avg_sq", .dtype = TESS_F32),
-    [TESS_ADAM_STEP] = TESS_OPTIM_STATE_SPEC(.name = "step", .dtype = TESS_I64, .scalar = 1)};
-
-static tess_status check_range(const char *name, double value, double limit) {
-    if (value >= 0 && value < limit) return TESS_OK;
-    return TESS_FAIL(TESS_ERR_ARGUMENT, "%s is %g, outside [0, %g)", name, value, limit);
-}
-
-static double or_default(double value, double fallback) {
-    return value == TESS_OPTIM_ZERO ? 0 : value == 0 ? fallback : value;
-}
-
-static tess_status copy_states(tess_optim_group *group, const tess_optim_state_spec *specs,
-                               int32_t count) {
-    tess_optim_state_spec *copies = NULL;
-    TESS_TRY(TESS_NEW(copies, count));
-    group->states = copies;
-    group->state_count = count;
-    for (int32_t i = 0; i < count; i++) {
-        tess_optim_state_spec spec;
-        TESS_TRY(TESS_IMPORT(tess_optim_state_spec, &spec, TESS_SIZED_ITEM(specs, i)));
-        const char *name = spec.name;
-        if (!name || !name[0] || strchr(name, '/'))
-            return TESS_FAIL(TESS_ERR_ARGUMENT, "state %d needs a name without '/'", i);
-        for (int32_t j = 0; j < i; j++)
-            if (strcmp(copies[j].name, name) == 0)
-                return TESS_FAIL(TESS_ERR_EXISTS, "two states are called '%s'", name);
-        TESS_TRY(tess_dtype_check(spec.dtype, name));
-        char *copy = NULL;
-        TESS_TRY(tess_string_copy(name, &copy));
-        copies[i] = spec;
-        copies[i].name = copy;
-    }
-    return TESS_OK;
-}
-
-static tess_status keep_group(const tess_optim_group *given, tess_optim_group *kept) {
-    *kept = (tess_optim_group)TESS_OPTIM_GROUP(.lr = given->lr, .weight_decay = given->weight_decay,
-                                               .beta1 = or_default(given->beta1, 0.9),
-                                               .beta2 = or_default(given->beta2, 0.999),
-                                               .eps = or_default(given->eps, 1e-8),
-                                               .rule = given->rule, .user = given->user);
-    TESS_TRY(check_range("lr", kept->lr, INFINITY));
-    TESS_TRY(check_range("weight_decay", kept->weight_decay, INFINITY));
-    TESS_TRY(check_range("beta1", kept->beta1, 1));
-    TESS_TRY(check_range("beta2", kept->beta2, 1));
-    TESS_TRY(check_range("eps", kept->eps, INFINITY));
-    if (given->state_count < 0 || (given->state_count > 0 && (!given->states || !given->rule)))
-        return TESS_FAIL(TESS_ERR_ARGUMENT, "%d states need their specs and a rule",
-                         given->state_count);
-    if (given->rule) return copy_states(kept, given->states, given->state_count);
-    return copy_states(kept, adam_states, TESS_COUNT_OF(adam_states));
-}
 
 /* Where the parameter's entry number is kept; NULL if it is in none of the roots. */
 static int32_t *entry_number(const tess_optim *optim, const tess_param *param) {
@@ -76,10 +19,10 @@ static void claim(tess_optim *optim, tess_param *param, int32_t group) {
     *number = ++optim->entry_count;
 }
 
-static bool matches(const char *pattern, const tess_param_info *info) {
-    bool found = fnmatch(pattern, info->name, 0) == 0;
+static bool matches(const tess_optim_group *group, const tess_param_info *info) {
+    bool found = tess_optim_group_matches(group, info->name);
     for (int32_t i = 0; i < info->alias_count && !found; i++)
-        found = fnmatch(pattern, info->aliases[i], 0) == 0;
+        found = tess_optim_group_matches(group, info->aliases[i]);
     return found;
 }
 
@@ -98,7 +41,7 @@ static tess_status select_params(tess_optim *optim, const tess_optim_group *give
     for (int32_t r = 0; r < optim->root_count; r++) {
         for (int32_t i = 0; i < optim->roots[r]->param_count; i++) {
             tess_param *param = optim->roots[r]->params[i];
-            if (given->pattern && !matches(given->pattern, &param->info)) continue;
+            if (!matches(given, &param->info)) continue;
             claim(optim, param, group);
             matched = true;
         }
@@ -114,7 +57,7 @@ static tess_status add_groups(tess_optim *optim, const tess_optim_group *groups,
     for (int32_t i = 0; i < count; i++) {
         tess_optim_group given;
         tess_status status = TESS_IMPORT(tess_optim_group, &given, TESS_SIZED_ITEM(groups, i));
-        if (status == TESS_OK) status = keep_group(&given, &optim->groups[i]);
+        if (status == TESS_OK) status = tess_optim_group_keep(&given, &optim->groups[i]);
         if (status == TESS_OK) status = select_params(optim, &given, i);
         TESS_TRY(tess_error_wrap(status, "optimizer group %d", i));
     }
@@ -145,62 +88,93 @@ static tess_status add_roots(tess_optim *optim, tess_fsdp *first) {
     return TESS_NEW(optim->extras, params);
 }
 
-static size_t state_bytes(const tess_param *param, const tess_optim_state_spec *spec) {
-    return (size_t)tess_state_bytes(spec->scalar ? 1 : param->info.shard_numel, spec->dtype);
+static tess_status list_matrices(tess_optim *optim) {
+    tess_matrices *list = &optim->matrices;
+    for (int32_t i = 0; i < optim->entry_count; i++) {
+        const tess_param_info *info = &optim->entries[i].param->info;
+        const tess_optim_group *group = &optim->groups[optim->entries[i].group];
+        tess_group *mesh = tess_mesh_group(info->unit->mesh);
+        const tess_matrix_plan like = {
+            .entry = i, .name = info->name, .mesh = mesh, .ranks = tess_group_size(mesh)};
+        optim->extras[i].first_matrix = list->count;
+        if (group->matrix_rule)
+            TESS_TRY(tess_error_wrap(tess_matrices_add(list, group, &info->binding->layout, like),
+                                     "parameter '%s'", info->name));
+        optim->extras[i].matrix_count = list->count - optim->extras[i].first_matrix;
+    }
+    return tess_matrices_assign(list);
 }
 
-static tess_sharded_tensor scalar_view(const tess_param *param, void *data, tess_dtype dtype,
-                                       tess_piece *piece) {
+/* Describes a state of `param`, or of its `matrix`, but for its address. */
+static tess_status describe_slot(const tess_optim_group *group, const tess_optim_state_spec *spec,
+                                 const tess_param *param, const tess_matrix_plan *matrix,
+                                 tess_piece *pieces, tess_optim_slot *slot) {
+    *slot = (tess_optim_slot){spec->name, spec->scalar || spec->shape, matrix ? matrix->part : -1};
+    if (!slot->whole) {
+        slot->tensor = tess_param_view_like(param, NULL, spec->dtype, pieces);
+        return TESS_OK;
+    }
     const tess_group *holders = tess_mesh_group(param->info.unit->mesh);
-    const tess_shape scalar = {0};
-    *piece = (tess_piece){data, tess_box_whole(&scalar)};
-    piece->box.replicas = tess_group_size(holders);
-    piece->box.replica = tess_group_rank(holders);
-    return (tess_sharded_tensor){
-        .dtype = dtype, .memory = param->info.shard.memory, .pieces = piece, .piece_count = 1};
+    tess_shape shape = matrix ? matrix->shape : param->info.shard.shape;
+    TESS_TRY(tess_optim_state_shape(group, spec, &shape));
+    pieces->box = tess_box_whole(&shape);
+    pieces->box.replicas = matrix ? 1 : tess_group_size(holders);
+    pieces->box.replica = matrix ? 0 : tess_group_rank(holders);
+    const bool held = !matrix || matrix->owner == tess_group_rank(holders);
+    slot->tensor = (tess_sharded_tensor){
+        shape, spec->dtype, matrix ? TESS_MEMORY_DEVICE : param->info.shard.memory,
+        .pieces = pieces, .piece_count = held && tess_shape_numel(&shape) > 0};
+    return TESS_OK;
 }
 
-/* Hands the entry its states from *cursor on. */
-static tess_status place_states(const tess_optim_group *group, tess_optim_entry *entry,
-                                tess_optim_extra *extra, char **cursor) {
-    const tess_param *param = entry->param;
-    const int64_t pieces_each = tess_max(param->info.shard.piece_count, 1);
-    TESS_TRY(TESS_NEW(entry->slots, group->state_count));
-    TESS_TRY(TESS_NEW(extra->states, group->state_count));
-    TESS_TRY(TESS_NEW(extra->pieces, group->state_count * pieces_each));
-    entry->slot_count = group->state_count;
-    for (int32_t i = 0; i < group->state_count; i++) {
-        const tess_optim_state_spec *spec = &group->states[i];
-        void *data = extra->states[i] = *cursor;
-        entry->slots[i] =
-            (tess_optim_slot){spec->name, spec->scalar != 0, data,
-                              (spec->scalar ? scalar_view : tess_param_view_like)(
-                                  param, data, spec->dtype, extra->pieces + i * pieces_each)};
-        *cursor = tess_element(*cursor, TESS_U8, (int64_t)state_bytes(param, spec));
+static int64_t slot_bytes(const tess_optim_slot *slot, const tess_param *param) {
+    const tess_sharded_tensor *tensor = &slot->tensor;
+    const int64_t numel = slot->whole ? tensor->piece_count * tess_shape_numel(&tensor->shape)
+                                      : param->info.shard_numel;
+    return tess_state_bytes(numel, tensor->dtype);
+}
+
+/* Lays out the entry's states behind `bytes`, by memory, and hands them out once that is there. */
+static tess_status place_states(tess_optim *optim, int32_t index, int64_t *bytes) {
+    tess_optim_entry *entry = &optim->entries[index];
+    tess_optim_extra *extra = &optim->extras[index];
+    const tess_optim_group *group = &optim->groups[entry->group];
+    const int64_t pieces_each = tess_max(entry->param->info.shard.piece_count, 1);
+    const int32_t count = group->state_count * (1 + extra->matrix_count);
+    if (!entry->slots) {
+        TESS_TRY(TESS_NEW(entry->slots, count));
+        TESS_TRY(TESS_NEW(extra->states, count));
+        TESS_TRY(TESS_NEW(extra->pieces, count * pieces_each));
+    }
+    entry->slot_count = 0;
+    for (int32_t i = 0; i < count; i++) {
+        const tess_optim_state_spec *spec = &group->states[i % group->state_count];
+        const int32_t row = i / group->state_count;
+        if (tess_optim_state_is_owned(group, spec) != (row > 0)) continue;
+        const tess_matrix_plan *matrix =
+            row > 0 ? &optim->matrices.items[extra->first_matrix + row - 1] : NULL;
+        tess_piece *pieces = extra->pieces + i * pieces_each;
+        tess_optim_slot *slot = &entry->slots[entry->slot_count++];
+        TESS_TRY(tess_error_wrap(describe_slot(group, spec, entry->param, matrix, pieces, slot),
+                                 "parameter '%s'", entry->param->info.name));
+        const tess_memory memory = slot->tensor.memory;
+        slot->data = extra->states[i] = tess_element(optim->state[memory], TESS_U8, bytes[memory]);
+        for (int64_t j = 0; j < slot->tensor.piece_count; j++) pieces[j].data = slot->data;
+        bytes[memory] += slot_bytes(slot, entry->param);
     }
     return TESS_OK;
 }
 
 static tess_status allocate_states(tess_optim *optim) {
-    size_t bytes[TESS_COUNT_OF(optim->state)] = {0};
-    char *cursors[TESS_COUNT_OF(optim->state)];
-    for (int32_t i = 0; i < optim->entry_count; i++) {
-        const tess_param *param = optim->entries[i].param;
-        const tess_optim_group *group = &optim->groups[optim->entries[i].group];
-        for (int32_t j = 0; j < group->state_count; j++)
-            bytes[param->info.shard.memory] += state_bytes(param, &group->states[j]);
-    }
+    int64_t bytes[TESS_COUNT_OF(optim->state)] = {0}, placed[TESS_COUNT_OF(optim->state)] = {0};
+    for (int32_t i = 0; i < optim->entry_count; i++) TESS_TRY(place_states(optim, i, bytes));
     for (tess_memory memory = 0; memory < TESS_COUNT_OF(bytes); memory++) {
-        TESS_TRY(tess_memory_alloc(optim->context, memory, bytes[memory], &optim->state[memory]));
+        TESS_TRY(tess_memory_alloc(optim->context, memory, (size_t)bytes[memory],
+                                   &optim->state[memory]));
         TESS_TRY(tess_zero_in(tess_context_stream(optim->context), memory, optim->state[memory],
-                              TESS_F32, (int64_t)(bytes[memory] / sizeof(float))));
-        cursors[memory] = optim->state[memory];
+                              TESS_F32, bytes[memory] / (int64_t)sizeof(float)));
     }
-    for (int32_t i = 0; i < optim->entry_count; i++) {
-        tess_optim_entry *entry = &optim->entries[i];
-        TESS_TRY(place_states(&optim->groups[entry->group], entry, &optim->extras[i],
-                              &cursors[entry->param->info.shard.memory]));
-    }
+    for (int32_t i = 0; i < optim->entry_count; i++) TESS_TRY(place_states(optim, i, placed));
     return TESS_OK;
 }
 
@@ -243,6 +217,7 @@ static tess_status build_optim(tess_optim *optim, tess_fsdp *fsdp, const tess_op
         return TESS_FAIL(TESS_ERR_ARGUMENT, "norm_p is %g", optim->opts.norm_p);
     TESS_TRY(add_roots(optim, fsdp));
     TESS_TRY(add_groups(optim, groups, group_count));
+    TESS_TRY(list_matrices(optim));
     TESS_TRY(allocate_states(optim));
     return prepare_steps(optim);
 }
@@ -268,6 +243,8 @@ tess_status tess_optim_create(tess_fsdp *fsdp, const tess_optim_group *groups, i
     const double clipping[] = {ours.max_norm, ours.norm_p};
     status = tess_control_agree(tess_group_control(ours.norm_group), status,
                                 tess_digest_bytes(0, clipping, sizeof clipping), __func__);
+    if (status == TESS_OK && optim)
+        status = tess_group_agree(ours.norm_group, tess_routes_create(optim));
     if (status != TESS_OK) tess_optim_release(&optim);
     *out = optim;
     return status;
@@ -277,6 +254,8 @@ void tess_optim_release(tess_optim **handle) {
     if (!handle || !*handle) return;
     tess_optim *optim = *handle;
     *handle = NULL;
+    tess_routes_release(optim);
+    free(optim->matrices.items);
     tess_optim **stepped = tess_context_stepped(optim->context);
     if (*stepped == optim) *stepped = NULL;
     for (size_t i = 0; i < TESS_COUNT_OF(optim->state); i++)
@@ -290,11 +269,7 @@ void tess_optim_release(tess_optim **handle) {
         free(optim->extras[i].pieces);
         free((void *)optim->extras[i].states);
     }
-    for (int32_t i = 0; i < optim->group_count; i++) {
-        for (int32_t j = 0; j < optim->groups[i].state_count; j++)
-            free((void *)optim->groups[i].states[j].name);
-        free((void *)optim->groups[i].states);
-    }
+    for (int32_t i = 0; i < optim->group_count; i++) tess_optim_group_clear(&optim->groups[i]);
     for (int32_t i = 0; i < optim->root_count; i++) {
         free(optim->entry_of[i]);
         if (optim->roots[i]->stepped_by == optim) optim->roots[i]->stepped_by = NULL;
@@ -315,10 +290,21 @@ tess_status tess_optim_set_lr(tess_optim *optim, int32_t group, double lr) {
     if (group < TESS_ALL_GROUPS || group >= optim->group_count)
         return TESS_FAIL(TESS_ERR_ARGUMENT, "the optimizer has %d groups, and no group %d",
                          optim->group_count, group);
-    TESS_TRY(check_range("lr", lr, INFINITY));
+    TESS_TRY(tess_optim_check_range("lr", lr, INFINITY));
     for (int32_t i = 0; i < optim->group_count; i++)
         if (group == TESS_ALL_GROUPS || group == i) optim->groups[i].lr = lr;
     return TESS_OK;
+}
+
+static bool is_called(const tess_optim_slot *slot, const tess_param *param, const char *name) {
+    const tess_sharded_tensor *shard = &param->info.shard;
+    if (slot->part >= 0 && shard->part_count > 0 && shard->parts[0].name) {
+        const size_t length = strlen(shard->parts[slot->part].name);
+        if (strncmp(name, shard->parts[slot->part].name, length) != 0 || name[length] != '/')
+            return false;
+        name += length + 1;
+    }
+    return strcmp(slot->name, name) == 0;
 }
 
 tess_status tess_optim_state(const tess_optim *optim, const tess_param *param, const char *name,
@@ -330,7 +316,7 @@ tess_status tess_optim_state(const tess_optim *optim, const tess_param *param, c
     const int32_t *number = entry_number(optim, param);
     const tess_optim_entry *entry = number && *number ? &optim->entries[*number - 1] : NULL;
     for (int32_t i = 0; entry && i < entry->slot_count; i++) {
-        if (strcmp(entry->slots[i].name, name) != 0) continue;
+        if (!is_called(&entry->slots[i], param, name)) continue;
         *out = &entry->slots[i].tensor;
         return TESS_OK;
     }

@@ -4,9 +4,7 @@
 
 #include "shard/fsdp/internal.h"
 #include "shard/optim/entries.h"
-
-/* The order of AdamW's slots. */
-enum { TESS_ADAM_AVERAGE, TESS_ADAM_SQUARES, TESS_ADAM_STEP };
+#include "shard/optim/matrices.h"
 
 /* The numbers of a step, of which there is one copy on the device and one in pinned memory. */
 typedef struct tess_step_numbers {
@@ -19,7 +17,8 @@ typedef struct tess_step_numbers {
 typedef struct tess_optim_extra {
     tess_runs counted; /* the stretches of the gradient shard that this rank adds to the norm */
     tess_piece *pieces;
-    void **states;
+    void **states; /* for the shard's rules, then for each of its matrices */
+    int32_t first_matrix, matrix_count;
 } tess_optim_extra;
 
 struct tess_optim {
@@ -40,6 +39,27 @@ struct tess_optim {
     bool stepped;
     tess_norm_item *norm_items;
     tess_adamw_item *adam_items;
+
+    tess_matrices matrices;
+    struct tess_routes *routes;
 };
+
+static inline const float *tess_param_used_flag(const tess_param *param) {
+    const tess_unit *unit = param->info.unit;
+    return unit->grads.shard + unit->plan.flags.shard_offset + param->cut->flag;
+}
+
+/* step.c */
+/* Runs one of the rules of the entry's group on its shard. */
+tess_status tess_optim_run_rule(const tess_optim *optim, int32_t entry, bool finish, void *carried);
+
+/* routes.c */
+/* Plans the transfers of the matrices, and allocates for them. Collective over their meshes. */
+tess_status tess_routes_create(tess_optim *optim);
+void tess_routes_release(tess_optim *optim);
+
+/* transfer.c */
+/* Updates the entries that have a matrix rule. Collective over their meshes. */
+tess_status tess_optim_update_matrices(const tess_optim *optim);
 
 #endif

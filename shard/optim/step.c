@@ -91,6 +91,30 @@ static tess_status measure(const tess_optim *optim, double scale) {
     return tess_event_record(optim->measured, stream);
 }
 
+tess_status tess_optim_run_rule(const tess_optim *optim, int32_t entry, bool finish,
+                                void *carried) {
+    const tess_param *param = optim->entries[entry].param;
+    const tess_param_info *info = &param->info;
+    const tess_optim_group *group = &optim->groups[optim->entries[entry].group];
+    const bool on_host = tess_unit_plan_offloaded(&info->unit->plan);
+    const tess_update request = {.param = param,
+                                 .numel = info->shard_numel,
+                                 .weights = info->shard_data,
+                                 .grad = finish ? NULL : param->grad_data,
+                                 .states = optim->extras[entry].states,
+                                 .grad_scale =
+                                     &(on_host ? optim->on_host : optim->on_device)->scale,
+                                 .used = tess_param_used_flag(param),
+                                 .lr = group->lr,
+                                 .memory = info->shard.memory,
+                                 .shard = &info->shard,
+                                 .group = group,
+                                 .carried = carried};
+    const tess_update_rule rule = finish ? group->finish_rule : group->rule;
+    return tess_error_wrap(rule(group->user, tess_context_stream(optim->context), &request),
+                           "the update rule of '%s'", info->name);
+}
+
 static tess_status update(const tess_optim *optim, bool on_host) {
     tess_stream *stream = tess_context_stream(optim->context);
     const float *scale = &(on_host ? optim->on_host : optim->on_device)->scale;
@@ -100,24 +124,17 @@ static tess_status update(const tess_optim *optim, bool on_host) {
         const tess_param *param = optim->entries[i].param;
         const tess_param_info *info = &param->info;
         const tess_optim_group *group = &optim->groups[optim->entries[i].group];
-        const float *used =
-            info->unit->grads.shard + info->unit->plan.flags.shard_offset + param->cut->flag;
         void *const *states = optim->extras[i].states;
-        if (group->rule) {
-            const tess_update request = {
-                param, info->shard_numel, info->shard_data,  param->grad_data, states, scale,
-                used,  group->lr,         info->shard.memory};
-            TESS_TRY(tess_error_wrap(group->rule(group->user, stream, &request),
-                                     "the update rule of '%s'", info->name));
-            continue;
-        }
+        if (group->rule && !group->matrix_rule)
+            TESS_TRY(tess_optim_run_rule(optim, i, false, NULL));
+        if (group->rule) continue;
         optim->adam_items[count++] = (tess_adamw_item){.param = info->shard_data,
                                                        .exp_avg = states[TESS_ADAM_AVERAGE],
                                                        .exp_avg_sq = states[TESS_ADAM_SQUARES],
                                                        .grad = param->grad_data,
                                                        .numel = info->shard_numel,
                                                        .step = states[TESS_ADAM_STEP],
-                                                       .used = used,
+                                                       .used = tess_param_used_flag(param),
                                                        .lr = group->lr,
                                                        .beta1 = group->beta1,
                                                        .beta2 = group->beta2,
@@ -135,6 +152,7 @@ static tess_status clip_and_update(const tess_optim *optim) {
     TESS_TRY(unify_scales(optim, &scale));
     TESS_TRY(measure(optim, scale));
     TESS_TRY(update(optim, false));
+    TESS_TRY(tess_optim_update_matrices(optim));
     return update(optim, true);
 }
 

@@ -117,9 +117,11 @@ static tess_status add_slot(tess_state_items *list, const tess_param *param,
     TESS_TRY(add_item(list, param, 0, NULL, &item));
     item->live = &slot->tensor;
     item->data = slot->data;
-    item->scalar = slot->scalar;
-    for (int32_t part = 0; part < item->part_count; part++) {
-        char **name = &item->names[part];
+    item->scalar = slot->whole;
+    if (slot->part >= 0) item->part_count = item->name_count = 1;
+    for (int32_t i = 0; i < item->part_count; i++) {
+        const int32_t part = slot->part >= 0 ? slot->part : i;
+        char **name = &item->names[i];
         if (index >= 0) {
             TESS_TRY(
                 tess_string_format(name, "%s%" PRId64 "/%s", prefix, index + part, slot->name));
@@ -165,19 +167,20 @@ static bool is_sharded(const tess_state_item *item) {
     return item->info->kind == TESS_PARAM_TRAINABLE || item->info->kind == TESS_PARAM_FROZEN;
 }
 
-/* Allocates room for the item's whole local tensor on every rank. */
+/* Allocates room for the item's whole local tensor on every rank, and behind it for its gather. */
 static tess_status make_local(const tess_state_item *item, tess_tensor *local, size_t *bytes) {
     *local = (tess_tensor){NULL, item->live->dtype, TESS_MEMORY_DEVICE,
                            item->info->binding->local.shape};
     *bytes = (size_t)tess_shape_numel(&local->shape) * tess_dtype_bytes(local->dtype);
-    return tess_group_agree(item->group,
-                            tess_memory_alloc(tess_group_context(item->group), TESS_MEMORY_DEVICE,
-                                              *bytes, &local->data));
+    const size_t room = *bytes + (size_t)tess_param_gather_scratch_bytes(item->param, local->dtype);
+    return tess_group_agree(item->group, tess_memory_alloc(tess_group_context(item->group),
+                                                           TESS_MEMORY_DEVICE, room, &local->data));
 }
 
 static tess_status gather(const tess_state_item *item, const tess_tensor *local, size_t bytes) {
     if (is_sharded(item)) {
-        return tess_param_gather(item->param, item->data, local->dtype, local->data);
+        return tess_param_gather(item->param, item->data, local->dtype, local->data,
+                                 tess_element(local->data, TESS_U8, (int64_t)bytes));
     }
     return tess_op_copy(item->info->binding->call.stream, local->data, item->data, bytes);
 }

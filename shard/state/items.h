@@ -13,7 +13,7 @@ typedef struct tess_state_item {
     tess_group *group; /* the ranks of its unit's mesh */
     const tess_sharded_tensor *live;
     void *data;  /* the contiguous elements behind `live` */
-    bool scalar; /* an optimizer's, which no extension sees */
+    bool scalar; /* an optimizer's of its own shape, which no extension sees */
     const tess_wire_view *wire;
     /* One name for each part, and as many again for each name that is tied to it. */
     char **names;

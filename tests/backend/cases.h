@@ -23,6 +23,7 @@
     X(host_kernels_run_in_stream_order)                                                            \
     X(norms_follow_the_reference)                                                                  \
     X(norms_keep_nan_and_huge_values)                                                              \
+    X(blends_scale_round_and_skip)                                                                 \
     X(clip_gives_the_norm_and_scale)
 
 #define LAYER_TESTS(X)                                                                             \

@@ -155,6 +155,34 @@ void norms_keep_nan_and_huge_values(void **state) {
     check_norm(items, 2, INFINITY, INFINITY);
 }
 
+void blends_scale_round_and_skip(void **state) {
+    enum { NUMEL = 70001, SKIPPED = 8, UNUSED = 9 };
+    for (int choice = 0; choice <= UNUSED; choice++) {
+        const tess_dtype dtype = choice & 1 ? TESS_BF16 : TESS_F32;
+        const buffer dst = buffer_of_noise(dtype, 1, NUMEL, choice % 3);
+        const buffer x = buffer_of_noise(choice & 2 ? TESS_BF16 : TESS_F32, 2, NUMEL, 0);
+        const buffer y = buffer_of_noise(TESS_F32, 3, NUMEL, choice % 2);
+        const tess_blend_args args = {dst.data,
+                                      x.data,
+                                      y.data,
+                                      dtype,
+                                      x.dtype,
+                                      NUMEL,
+                                      0.75F,
+                                      -3,
+                                      buffer_of_one(TESS_F32, 0.5).data,
+                                      buffer_of_one(TESS_F32, choice == SKIPPED ? NAN : 7).data,
+                                      buffer_of_one(TESS_F32, choice != UNUSED).data,
+                                      buffer_of_one(TESS_F64, choice & 4 ? 0 : 2).data,
+                                      0.25F};
+        const double norm = choice & 4 ? 0.25 : rounded(TESS_BF16, sqrt(2));
+        for (int i = 0; i < NUMEL && choice < SKIPPED; i++)
+            dst.values[i] = 0.75 * x.values[i] - 1.5 * y.values[i] / norm;
+        ALL_OK(kernels()->blend(test_stream(), &args));
+        EXPECT_BUFFER(&dst, dst.values, rounding_error(dtype), 1e-6);
+    }
+}
+
 void clip_gives_the_norm_and_scale(void **state) {
     const struct {
         double total, p, max_norm, norm, scale;

@@ -45,9 +45,10 @@ static run replay(const char *name, const char *flags) {
     const run r = train("--model %s.model --data %s.model/tokens.bin %s %s", name, name,
                         json_string_value(json_object_get(recording, "flags")), flags);
     const bool bf16 = strstr(r.flags, "--dtype bf16");
-    expect_series(&r, recording, "loss", bf16 ? 1e-2 : 1e-4, 0);
+    const bool muon = strstr(r.flags, "muon"); /* it orthogonalizes in bf16 */
+    expect_series(&r, recording, "loss", bf16 ? 1e-2 : muon ? 5e-3 : 1e-4, 0);
     if (bf16) expect_bf16_rounding(&r, name);
-    expect_series(&r, recording, "grad_norm", 0, bf16 ? 2e-2 : 1e-3);
+    expect_series(&r, recording, "grad_norm", 0, bf16 || muon ? 2e-2 : 1e-3);
     if (json_object_get(recording, "val_loss")) expect_series(&r, recording, "val_loss", 1e-4, 0);
     const int steps = (int)json_array_size(r.lines);
     for (int step = 3; step <= steps; step++) assert_true(figure(&r, step, "allocations") == 0);
@@ -132,6 +133,19 @@ static void lora_follows_peft_on_more_meshes(void **state) {
     }
 }
 
+static void muon_follows_pytorch(void **state) {
+    replay("muon", "--dp 2 --tp 2");
+    replay("muon-fused", "");
+    replay("muon-lora", "");
+}
+
+static void muon_follows_pytorch_on_more_meshes(void **state) {
+    replay("muon", "--replicate 2 --dp 2 --storage flat --offload");
+    replay("muon", "--dp 2 --tp 3 --strategy no-shard");
+    replay("muon-fused", "--tp 3 --storage flat");
+    replay("muon-lora", "--dp 2 --tp 3");
+}
+
 static void every_mesh_and_storage_follows_pytorch(void **state) {
     static const int meshes[][2] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {3, 2}};
     for (int i = 0; i < 5 * 4; i++) {
@@ -199,7 +213,8 @@ static void threads_and_instruction_sets_follow_pytorch(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest single[] = {RUN_TEST(one_rank_follows_pytorch)};
-    const struct CMUnitTest meshes[] = {RUN_TEST(two_by_two_follows_pytorch)};
+    const struct CMUnitTest meshes[] = {RUN_TEST(two_by_two_follows_pytorch),
+                                        RUN_TEST(muon_follows_pytorch)};
     const struct CMUnitTest features[] = {RUN_TEST(bf16_follows_pytorch),
                                           RUN_TEST(ranks_may_lack_samples_heads_features_and_rows),
                                           RUN_TEST(every_option_at_once_on_delayed_streams)};
@@ -214,6 +229,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest all_features[] = {
         RUN_TEST(configs_and_optimizer_flags_follow_pytorch),
         RUN_TEST(bf16_follows_pytorch_on_other_meshes),
+        RUN_TEST(muon_follows_pytorch_on_more_meshes),
         RUN_TEST(query_heads_follow_their_kv_head),
         RUN_TEST(logits_in_chunks_under_sequence_parallelism),
         RUN_TEST(strategies_trade_memory_for_traffic),

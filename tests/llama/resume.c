@@ -51,6 +51,16 @@ static void resume_is_exact_on_the_same_mesh_and_close_on_another(void **state) 
     expect_same_steps(&other, &whole, 4, 6, 1e-4);
 }
 
+static void muon_resumes_exactly_on_its_mesh_and_closely_on_another(void **state) {
+    const run whole = train(UNEVEN "--optimizer muon --tp 2 --steps 6 --save a --save-every 3");
+    const run same = train(UNEVEN "--optimizer muon --tp 2 --steps 6 --resume a/step-3");
+    expect_same_steps(&same, &whole, 4, 6, 0);
+    const run other =
+        train(UNEVEN "--stored-settings --dp 3 --storage flat --steps 6 --resume a/step-3");
+    expect_same_steps(&other, &whole, 4, 6, 1e-3);
+    expect_refusal(1, 1, "was trained with --optimizer muon", UNEVEN "--steps 7 --resume a");
+}
+
 static void bf16_resume_is_exact_wherever_it_stops(void **state) {
     const char *flags = UNEVEN SCHEDULE "--dtype bf16 --tp 2 --sequence-parallel --storage flat";
     const run whole =
@@ -199,7 +209,8 @@ static void a_save_that_cannot_work_fails_the_run(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest round_trip[] = {
-        RUN_TEST(resume_is_exact_on_the_same_mesh_and_close_on_another)};
+        RUN_TEST(resume_is_exact_on_the_same_mesh_and_close_on_another),
+        RUN_TEST(muon_resumes_exactly_on_its_mesh_and_closely_on_another)};
     const struct CMUnitTest rules[] = {RUN_TEST(bf16_resume_is_exact_wherever_it_stops),
                                        RUN_TEST(checkpoints_have_hugging_face_names),
                                        RUN_TEST(keep_deletes_all_but_the_last),

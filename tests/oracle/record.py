@@ -68,6 +68,12 @@ RECORDINGS |= {
     )
     for name, (_, flags) in ADAPTERS.items()
 }
+MUON = "--optimizer muon --steps 20 --batch 3 --seq 19 --lr 5e-3"
+RECORDINGS |= {
+    "muon": Recording("uneven", MUON),
+    "muon-fused": Recording("families/phi3", f"{MUON} --warmup 3 --weight-decay 1"),
+    "muon-lora": Recording("families/llama", f"{MUON} --adapter adapters/llama --lora 3"),
+}
 RECORDINGS["frozen"] = Recording(
     "families/llama", f"{SHORT} --freeze embed_tokens,layers.0,gate_proj,up_proj,norm,o_proj.weight"
 )

@@ -6,8 +6,8 @@
 Sample i is tokens [i*seq, (i+1)*seq]; step s (from 1) takes samples
 [(s-1)*batch, s*batch), modulo the number of whole samples. AdamW(0.9, 0.95,
 eps 1e-8), decay on matrices only, gradients clipped by their global norm
-(--clip 0: never). The rate is constant unless --warmup or --decay-steps is
-given. One JSON line a step.
+(--clip 0: never). With --optimizer muon, Muon takes the blocks' matrices. The
+rate is constant unless --warmup or --decay-steps is given. One JSON line a step.
 """
 
 import argparse
@@ -79,6 +79,23 @@ def make_optimizer(params: Sequence[Any], lr: float, weight_decay: float) -> tor
     )
 
 
+def make_optimizers(model: Any, args: argparse.Namespace) -> list[torch.optim.Optimizer]:
+    matrices: list[Any] = []
+    rest: list[Any] = []
+    for name, p in model.named_parameters():
+        if p.requires_grad:
+            muon = args.optimizer == "muon" and ".layers." in name and p.ndim > 1
+            (matrices if muon else rest).append(p)
+    made: list[torch.optim.Optimizer] = []
+    if rest:
+        made.append(make_optimizer(rest, args.lr, args.weight_decay))
+    if matrices:
+        made.append(
+            torch.optim.Muon(matrices, args.lr, args.weight_decay, adjust_lr_fn="match_rms_adamw")
+        )
+    return made
+
+
 def learning_rate(step: int, lr: float, warmup: int, decay_steps: int, min_lr: float) -> float:
     """Linear up to step `warmup`, then half a cosine down to `min_lr` at step `decay_steps`."""
     if step <= warmup:
@@ -108,6 +125,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--val-data", help="report the loss on its first batches at every step")
     parser.add_argument("--val-batches", type=int, default=8)
     parser.add_argument("--dtype", choices=DTYPES, default="f32")
+    parser.add_argument("--optimizer", choices=("adamw", "muon"), default="adamw")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--freeze", help="modules, with commas between them")
     parser.add_argument("--adapter", help="train only this PEFT folder's adapters")
@@ -157,17 +175,19 @@ def train(args: argparse.Namespace) -> Iterator[dict[str, float]]:
         return float(loss.item() / args.dp)
 
     params = [p for p in model.parameters() if p.requires_grad]
-    optimizer = make_optimizer(params, args.lr, args.weight_decay)
+    optimizers = make_optimizers(model, args)
     tokens = np.fromfile(args.data, "<u4").astype(np.int64)
     for step in range(1, args.steps + 1):
         start = time.perf_counter()
         loss = local_loss(tokens, step - 1)
         loss.backward()
         norm = clip(params, args.clip)
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate(step, args.lr, args.warmup, args.decay_steps, args.min_lr)
-        optimizer.step()
-        optimizer.zero_grad()
+        rate = learning_rate(step, args.lr, args.warmup, args.decay_steps, args.min_lr)
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+            optimizer.step()
+            optimizer.zero_grad()
         record = {
             "step": step,
             "loss": global_mean(loss.detach()),

@@ -15,6 +15,10 @@ tess_add_suite(fsdp_calls SOURCES calls.c LIBRARIES tess_shard_tests RANKS 1 3 D
                STANDIN_RANKS 4)
 tess_add_suite(fsdp_optimizer SOURCES optimizer.c LIBRARIES tess_shard_tests RANKS 1
                DELAYED_RANKS 4 STANDIN_RANKS 4)
+tess_add_suite(fsdp_matrices SOURCES matrices.c LIBRARIES tess_shard_tests RANKS 1 6
+               DELAYED_RANKS 4 STANDIN_RANKS 2)
+tess_add_suite(fsdp_summon SOURCES summon.c LIBRARIES tess_shard_tests RANKS 1 DELAYED_RANKS 3
+               STANDIN_RANKS 2)
 tess_add_suite(fsdp_memory SOURCES memory.c LIBRARIES tess_shard_tests RANKS 1 4)
 tess_add_suite(fsdp_faults SOURCES faults.c LIBRARIES tess_shard_tests tess_allocation_faults
                RANKS 1 2)

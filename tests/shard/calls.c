@@ -1,4 +1,4 @@
-/* The rest of the interface: misuse, other kinds of parameter, and summoning. */
+/* The rest of the interface: misuse, and other kinds of parameter. */
 #include "tests/shard/support.h"
 
 #include <math.h>
@@ -279,72 +279,6 @@ static void resharding_can_change_between_passes(void **state) {
     tess_fsdp_release(&fsdp);
 }
 
-static void overwrite(const tess_tensor *tensor, const double *values) {
-    float narrow[6];
-    EXPECT_OK(tess_host_cast(narrow, TESS_F32, values, TESS_F64, 6));
-    EXPECT_OK(tess_op_upload(test_stream(), tensor->data, narrow, sizeof narrow));
-}
-
-static void summon_and_change(tess_fsdp *fsdp, tess_summon_opts opts) {
-    const double *grads = VALUES(6, 5, 4, 3, 2, 1), *changed = VALUES(9, 8, 7, 6, 5, 4);
-    tess_param *w = param_named(fsdp, "w");
-    tess_summons *summons = NULL;
-    tess_view value, grad;
-    RUN_PASS(fsdp, NULL, grads);
-    ALL_OK(
-        tess_fsdp_summon(fsdp, opts.rank0_only ? NULL : tess_fsdp_unit(fsdp, 0), &opts, &summons));
-    EXPECT_ERROR(tess_unit_pre_forward(tess_fsdp_unit(fsdp, 0)), TESS_ERR_STATE,
-                 "unit 'unit' is summoned");
-    ALL_OK(tess_summons_value(summons, w, &value));
-    ALL_OK(tess_summons_grad(summons, w, &grad));
-    if (opts.rank0_only && test_rank() != 0) {
-        EXPECT(!value.object && !value.local.data && !grad.object);
-    } else {
-        EXPECT(value.local.dtype == TESS_F32);
-        EXPECT(value.local.memory == (opts.offload_to_cpu ? TESS_MEMORY_HOST : TESS_MEMORY_DEVICE));
-        expect_tensor(value.object, count_up(6));
-        expect_tensor(grad.object, grads);
-        overwrite(&value.local, changed);
-        overwrite(&grad.local, changed);
-    }
-    ALL_OK(tess_summons_end(&summons));
-    expect_weights(w, opts.writeback ? changed : count_up(6), 0);
-    expect_grad(w, opts.writeback ? changed : grads);
-
-    /* A copy that was gathered before the summons is not used after it. */
-    ALL_OK(tess_unit_enter(tess_fsdp_unit(fsdp, 0)));
-    ALL_OK(tess_param_value(w, &value));
-    expect_tensor(&value.local, opts.writeback ? changed : count_up(6));
-}
-
-static void summoned_parameters_are_whole_and_can_be_written_back(void **state) {
-    for (int choice = 0; choice < 36; choice++) {
-        const int layout = choice % 3, mode = choice / 3 % 3;
-        tess_param_spec specs[] = {plain_param("before", SHAPE(1), NULL),
-                                   plain_param("w", SHAPE(2, 3), count_up(6))};
-        specs[1].shard_dim = layout == 1;
-        const tess_fsdp_opts opts =
-            TESS_FSDP_OPTS(.storage = layout == 2 ? TESS_STORAGE_FLAT : 0, .param_dtype = TESS_BF16,
-                           .offload = choice / 9 % 2 ? TESS_OFFLOAD_PINNED : 0,
-                           .reshard_after_forward = TESS_RESHARD_NO);
-        tess_fsdp *fsdp = one_unit_root(all_ranks(), &opts, specs, 2);
-        EXPECT_OK(tess_fsdp_set_reshard_after_backward(fsdp, NULL, false));
-        summon_and_change(fsdp, (tess_summon_opts)TESS_SUMMON_OPTS(.writeback = mode == 1,
-                                                                   .rank0_only = mode == 2,
-                                                                   .offload_to_cpu = choice / 18,
-                                                                   .with_grads = true));
-        tess_fsdp_release(&fsdp);
-    }
-    tess_summons *summons = NULL;
-    tess_fsdp *fsdp = one_unit_root(all_ranks(), NULL, NULL, 0);
-    ALL_ERROR(
-        tess_fsdp_summon(fsdp, NULL,
-                         &(tess_summon_opts)TESS_SUMMON_OPTS(.writeback = true, .rank0_only = true),
-                         &summons),
-        TESS_ERR_ARGUMENT, "on all ranks");
-    tess_fsdp_release(&fsdp);
-}
-
 static void recomputing_gathers_what_backward_left_sharded(void **state) {
     const tess_param_spec spec = plain_param("table", SHAPE(5), count_up(5));
     const tess_unit_opts opts = TESS_UNIT_OPTS(.sharded_in_backward = true);
@@ -432,7 +366,6 @@ int main(void) {
         RANK_TEST(inputs_and_outputs_are_cast_to_the_units_dtypes),
         RANK_TEST(deferred_parameters_are_filled_shard_by_shard),
         RANK_TEST(resharding_can_change_between_passes),
-        RANK_TEST(summoned_parameters_are_whole_and_can_be_written_back),
         RANK_TEST(recomputing_gathers_what_backward_left_sharded),
         RANK_TEST(a_collective_hook_replaces_the_units_communication),
     };

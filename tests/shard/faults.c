@@ -23,10 +23,11 @@ static tess_status live(void *user) {
     tess_fsdp *fsdp = NULL;
     tess_optim *optim = NULL;
     tess_summons *summons = NULL;
+    const tess_optim_group groups[] = {
+        TESS_OPTIM_GROUP(.pattern = "matrix", .algorithm = TESS_MUON), TESS_OPTIM_GROUP(.lr = 1)};
     tess_status status = TESS_OK;
     TESS_TRY_GOTO(build(user, &fsdp));
-    TESS_TRY_GOTO(
-        tess_optim_create(fsdp, &(tess_optim_group)TESS_OPTIM_GROUP(.lr = 1), 1, NULL, &optim));
+    TESS_TRY_GOTO(tess_optim_create(fsdp, groups, 2, NULL, &optim));
     TESS_TRY_GOTO(tess_fsdp_summon(
         fsdp, NULL, &(tess_summon_opts)TESS_SUMMON_OPTS(.offload_to_cpu = true), &summons));
     TESS_TRY_GOTO(tess_summons_end(&summons));

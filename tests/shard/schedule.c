@@ -2,6 +2,7 @@
 #include "tests/shard/toy.h"
 #include "tests/shard/trace.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #define CONFIG(...) ((toy_config){{__VA_ARGS__}})
@@ -229,28 +230,56 @@ static void evaluation_prefetches_by_its_own_order(void **state) {
            trace_count(t, "unshard layer?") == 0);
 }
 
-static void summoning_stays_on_the_compute_stream_and_out_of_the_pool(void **state) {
+static void summoning_takes_idle_slots_on_the_compute_stream_and_never_waits(void **state) {
     tess_stats before = TESS_STATS, after = TESS_STATS;
     toy *model = toy_create(test_context(), CONFIG([STRATEGY] = TESS_FULL_SHARD), NULL);
-    trace *step = trace_start(test_context());
     toy_step(model);
-    trace_stop(step);
     tess_context_stats(test_context(), &before);
 
-    tess_summons *summons = NULL;
+    tess_summons *outer = NULL, *inner = NULL;
     trace *t = trace_start(test_context());
-    atomic_store(&t->released, true);
-    EXPECT_OK(tess_fsdp_summon(model->fsdp, NULL, NULL, &summons));
+    EXPECT_OK(tess_fsdp_summon(model->fsdp, model->layers[0],
+                               &(tess_summon_opts)TESS_SUMMON_OPTS(.writeback = true), &outer));
+    EXPECT_OK(tess_fsdp_summon(model->fsdp, model->layers[1], NULL, &inner));
+    EXPECT_OK(tess_summons_end(&inner));
+    EXPECT_OK(tess_summons_end(&outer));
     trace_stop(t);
-    EXPECT(trace_count(t, "gather p*") == 3 * LAYERS);
-    for (int32_t i = 0; i < t->count; i++) {
-        EXPECT(t->ops[i].stream == model->stream);
-        EXPECT(t->ops[i].buffer != trace_find(step, 0, "all-gather layer0")->buffer);
-    }
-    EXPECT_OK(tess_summons_end(&summons));
+    tess_context_stats(test_context(), &after);
+    EXPECT(after.allocations == before.allocations && t->host_waits == 0);
+    EXPECT(trace_count(t, "gather p*") == 2 * 3);
+    for (int32_t i = 0; i < t->count; i++) EXPECT(t->ops[i].stream == model->stream);
+
+    EXPECT_OK(tess_fsdp_summon(model->fsdp, NULL, NULL, &outer));
+    EXPECT_OK(tess_summons_end(&outer));
     tess_context_stats(test_context(), &after);
     EXPECT(after.device_bytes == before.device_bytes);
     toy_release(model);
+}
+
+static void matrices_travel_while_their_owners_work(void **state) {
+    enum { ROUNDS = 3, COUNT = 4 * ROUNDS };
+    char names[COUNT][4];
+    tess_param_spec specs[COUNT];
+    for (int i = 0; i < COUNT; i++) {
+        (void)snprintf(names[i], sizeof names[i], "w%x", i);
+        specs[i] = plain_param(names[i], SHAPE(4, 4), count_up(16));
+    }
+    tess_fsdp *fsdp = one_unit_root(all_ranks(), NULL, specs, COUNT);
+    tess_optim *optim = NULL;
+    ALL_OK(tess_optim_create(fsdp, &(tess_optim_group)TESS_OPTIM_GROUP(.algorithm = TESS_MUON), 1,
+                             NULL, &optim));
+    RUN_PASS(fsdp, count_up(16));
+    trace *t = trace_start(test_context());
+    EXPECT_OK(tess_optim_step(optim));
+    trace_stop(t);
+    EXPECT(t->host_waits == 0 && trace_count(t, "matrix w*") == ROUNDS);
+    const trace_op *work = trace_find(t, 1, "matrix w*");
+    const trace_op *beside[] = {trace_find(t, 0, "from owners -"), trace_find(t, 2, "to owners -")};
+    for (int i = 0; i < 2; i++)
+        EXPECT(!trace_follows(work, beside[i]) && !trace_follows(beside[i], work));
+    EXPECT(trace_follows(work, trace_find(t, 1, "to owners -")));
+    EXPECT(trace_follows(trace_find(t, 1, "from owners -"), work));
+    finish(&optim, &fsdp);
 }
 
 static void gathers_in_different_orders_are_an_error_that_names_both_units(void **state) {
@@ -281,7 +310,8 @@ int main(void) {
         RANK_TEST(shards_change_only_after_a_prefetch_that_was_never_used),
         RANK_TEST(the_unit_that_ends_forward_is_not_gathered_again),
         RANK_TEST(evaluation_prefetches_by_its_own_order),
-        RANK_TEST(summoning_stays_on_the_compute_stream_and_out_of_the_pool),
+        RANK_TEST(summoning_takes_idle_slots_on_the_compute_stream_and_never_waits),
+        RANK_TEST(matrices_travel_while_their_owners_work),
         RANK_TEST(gathers_in_different_orders_are_an_error_that_names_both_units),
     };
     return RUN_RANK_TESTS(tests);

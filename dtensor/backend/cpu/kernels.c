@@ -39,6 +39,7 @@ const tess_kernel_ops tess_cpu_kernels = {
     .copy = tess_cpu_copy,
     .random = tess_cpu_random,
     .adamw = tess_cpu_adamw,
+    .blend = tess_cpu_blend,
     .norm = tess_cpu_norm,
     .clip = tess_cpu_clip,
     .embedding_forward = tess_cpu_embedding_forward,

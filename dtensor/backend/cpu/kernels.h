@@ -30,6 +30,7 @@ tess_status tess_cpu_copy(tess_stream *stream, const tess_copy_args *args);
 tess_status tess_cpu_random(tess_stream *stream, const tess_random_args *args);
 
 tess_status tess_cpu_adamw(tess_stream *stream, const tess_adamw_args *args);
+tess_status tess_cpu_blend(tess_stream *stream, const tess_blend_args *args);
 tess_status tess_cpu_norm(tess_stream *stream, const tess_norm_args *args);
 tess_status tess_cpu_clip(tess_stream *stream, const tess_clip_args *args);
 

@@ -1,5 +1,6 @@
-/* AdamW, gradient norms and clipping. Lists are enqueued in jobs of a fixed size. */
+/* AdamW, blends, gradient norms and clipping. Lists are enqueued in jobs of a fixed size. */
 #include "dtensor/backend/cpu/kernels.h"
+#include "dtensor/core/scalar.h"
 
 #include <math.h>
 #include <string.h>
@@ -22,6 +23,11 @@ typedef struct adamw_update {
     const tess_adamw_item *item;
     tess_adamw_factors factors;
 } adamw_update;
+
+typedef struct blend_job {
+    tess_cpu_launch launch;
+    tess_blend_args args;
+} blend_job;
 
 typedef struct norm_job {
     tess_cpu_launch launch;
@@ -93,6 +99,23 @@ tess_status tess_cpu_adamw(tess_stream *stream, const tess_adamw_args *args) {
         TESS_TRY(tess_cpu_launch_function(stream, run_adamw, &job, sizeof job));
     }
     return TESS_OK;
+}
+
+static void blend_range(const void *data, int64_t begin, int64_t end) {
+    const blend_job *job = data;
+    const tess_blend_args *args = &job->args;
+    if ((args->grad_scale && isnan(*args->grad_scale)) || (args->used && *args->used == 0)) return;
+    float factor = args->y_scale ? args->y_factor * *args->y_scale : args->y_factor;
+    if (args->y_squares) {
+        const float norm = tess_bf16_to_f32(tess_f32_to_bf16((float)sqrt(*args->y_squares)));
+        factor /= fmaxf(norm, args->least_norm);
+    }
+    job->launch.simd->blend(args, factor, begin, end);
+}
+
+tess_status tess_cpu_blend(tess_stream *stream, const tess_blend_args *args) {
+    blend_job job = {.args = *args};
+    return tess_cpu_launch_loop(stream, blend_range, args->numel, 1, &job, sizeof job);
 }
 
 static void norm_range(const void *data, int64_t begin, int64_t end) {

@@ -182,6 +182,23 @@ static void adamw(const tess_adamw_item *item, const tess_adamw_factors *factors
     }
 }
 
+SPECIALISED void blend_as(tess_dtype dst_dtype, tess_dtype x_dtype, const tess_blend_args *args,
+                          float y_factor, int64_t begin, int64_t end) {
+    const tess_blend_args a = *args;
+#pragma omp simd
+    for (int64_t i = begin; i < end; i++) {
+        store(a.dst, dst_dtype, i, a.x_factor * load(a.x, x_dtype, i) + y_factor * a.y[i]);
+    }
+}
+
+static void blend(const tess_blend_args *args, float y_factor, int64_t begin, int64_t end) {
+    if (args->x_dtype == TESS_F32) {
+        FOR_DTYPE(args->dst_dtype, blend_as, TESS_F32, args, y_factor, begin, end);
+    } else {
+        FOR_DTYPE(args->dst_dtype, blend_as, TESS_BF16, args, y_factor, begin, end);
+    }
+}
+
 SPECIALISED double power(float value, double p) {
     const double magnitude = fabs((double)value);
     if (p == 2) return magnitude * magnitude;
@@ -262,6 +279,7 @@ const tess_simd TESS_ISA_NAME(tess_simd) = {
     .scale = scale,
     .random = random_blocks,
     .adamw = adamw,
+    .blend = blend,
     .norm = norm,
     .max = max,
     .sum_exp = sum_exp,

@@ -28,6 +28,7 @@ typedef struct tess_simd {
     void (*random)(float *dst, const tess_random_args *args, int64_t first_block, int64_t count);
     void (*adamw)(const tess_adamw_item *item, const tess_adamw_factors *factors, int64_t begin,
                   int64_t end);
+    void (*blend)(const tess_blend_args *args, float y_factor, int64_t begin, int64_t end);
     /* As tess_norm_args defines its total. */
     double (*norm)(const float *data, int64_t numel, double p);
     /* The largest element that is not NaN, or -infinity. */

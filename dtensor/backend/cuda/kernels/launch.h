@@ -23,6 +23,7 @@ typedef struct tess_cuda_queue {
     X(copy, tess_copy_args)                                                                        \
     X(random, tess_random_args)                                                                    \
     X(adamw, tess_adamw_args)                                                                      \
+    X(blend, tess_blend_args)                                                                      \
     X(norm, tess_norm_args)                                                                        \
     X(clip, tess_clip_args)                                                                        \
     X(embedding_forward, tess_embedding_args)                                                      \

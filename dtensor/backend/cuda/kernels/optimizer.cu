@@ -107,6 +107,27 @@ __global__ void adamw_kernel(const __grid_constant__ AdamwList list,
     });
 }
 
+template <class Dst, class X> __global__ void blend_kernel(const tess_blend_args args) {
+    if ((args.grad_scale && isnan(*args.grad_scale)) || (args.used && *args.used == 0)) return;
+    float factor = args.y_scale ? args.y_factor * *args.y_scale : args.y_factor;
+    if (args.y_squares) {
+        Bf16 norm;
+        narrow(norm, static_cast<float>(sqrt(*args.y_squares)));
+        factor /= widen(norm) < args.least_norm ? args.least_norm : widen(norm);
+    }
+    for (int64_t pack = grid_thread(); pack < pack_count<N>(args.numel); pack += grid_threads()) {
+        const Piece piece = piece_of<N>(args.y, args.numel, pack);
+        const Pack<X, N> x = load<N>(static_cast<const X *>(args.x), piece);
+        const Pack<float, N> y = load<N>(args.y, piece);
+        Pack<Dst, N> sum;
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            narrow(sum.at[i], args.x_factor * widen(x.at[i]) + factor * y.at[i]);
+        }
+        store<N>(static_cast<Dst *>(args.dst), piece, sum);
+    }
+}
+
 /* The norms: term(x) is what an element contributes, and Combine how terms add up. */
 struct SquareNorm {
     using Combine = Sum;
@@ -199,6 +220,13 @@ cudaError_t tess_cuda_launch_adamw(const tess_cuda_queue *queue, const tess_adam
         TESS_LAUNCH_TRY(launch_blocks(queue, tiles, THREADS, adamw_kernel, list, factors));
     }
     return cudaSuccess;
+}
+
+cudaError_t tess_cuda_launch_blend(const tess_cuda_queue *queue, const tess_blend_args *args) {
+    return with_types(args->dst_dtype, args->x_dtype, [&](auto dst, auto x) {
+        return launch_items(queue, pack_count<N>(args->numel),
+                            blend_kernel<decltype(dst), decltype(x)>, *args);
+    });
 }
 
 cudaError_t tess_cuda_launch_norm(const tess_cuda_queue *queue, const tess_norm_args *args) {
