@@ -23,10 +23,11 @@ from train import CORES, print_table
 
 ROOT = Path(__file__).resolve().parents[2]
 ANSWERS = (2, 3, 5, 6)  # in each conversation; the first and last fill a sample, as do the others
-SEQ, BATCH, LR = 256, 2, 1e-4
+LR = 1e-4
 
 
-def write_dataset(model: str, data: Path) -> int:
+def write_dataset(model: str, data: Path) -> list[int]:
+    """Returns the conversations' lengths."""
     lines = (ROOT / "tests/python/pirate.jsonl").read_text().splitlines()
     pairs = (json.loads(line)["messages"] for line in lines)
     chats = [{"messages": [m for _ in range(count) for m in next(pairs)]} for count in ANSWERS]
@@ -35,7 +36,8 @@ def write_dataset(model: str, data: Path) -> int:
     environment = os.environ | {"PYTHONPATH": str(ROOT / "checkpoint/python")}
     subprocess.check_output([sys.executable, "-m", "tessera.prepare", *words], env=environment)
     with h5py.File(data) as file:
-        return len(file["tokens"])
+        edges = [*file["document_starts"][:].tolist(), len(file["tokens"])]
+    return [end - start for start, end in zip(edges, edges[1:], strict=False)]
 
 
 def train_peer(args: argparse.Namespace) -> None:
@@ -85,9 +87,10 @@ def measure(words: list[str]) -> tuple[float, float, int]:
 
 def compare(args: argparse.Namespace, data: Path) -> None:
     model = snapshot_download(args.model, allow_patterns=["*.json", "model.safetensors"])
-    tokens = write_dataset(model, data)
+    lengths = write_dataset(model, data)
+    tokens, seq = sum(lengths), max(lengths[0] + lengths[3], lengths[1] + lengths[2])
     trainer = [str(args.build / "bin/tessera-llama"), "--json", "--pack", f"--lr={LR}"]
-    trainer += [f"--seq={SEQ}", f"--batch={BATCH}"]
+    trainer += [f"--seq={seq}", "--batch=2"]
     rows = []
     for name, lora in (("in full", []), ("LoRA, rank 16", ["--lora=16"])):
         common = [f"--model={model}", f"--data={data}", f"--steps={args.steps}", *lora]
