@@ -1,7 +1,5 @@
 # Finds the libraries that Tessera links. The CUDA back end looks for its own.
 find_package(Threads REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS C)
-find_package(MPI REQUIRED COMPONENTS C)
 find_package(HDF5 REQUIRED COMPONENTS C)
 find_package(ZLIB REQUIRED)
 
@@ -18,11 +16,17 @@ function(tess_find_library library header debian_package)
     INTERFACE_INCLUDE_DIRECTORIES ${${library}_INCLUDE_DIR})
 endfunction()
 
-tess_find_library(dnnl dnnl.h libdnnl-dev)
 tess_find_library(jansson jansson.h libjansson-dev)
 tess_find_library(xxhash xxhash.h libxxhash-dev)
 
 set(TESS_OFFLINE_DEPENDENCIES HDF5::HDF5 ZLIB::ZLIB tessera::jansson tessera::xxhash
                               Threads::Threads m)
+if(TESSERA_READER_ONLY)
+  return()
+endif()
+
+find_package(OpenMP REQUIRED COMPONENTS C)
+find_package(MPI REQUIRED COMPONENTS C)
+tess_find_library(dnnl dnnl.h libdnnl-dev)
 set(TESS_RUNTIME_DEPENDENCIES ${TESS_OFFLINE_DEPENDENCIES} MPI::MPI_C OpenMP::OpenMP_C
                               tessera::dnnl ${CMAKE_DL_LIBS})

@@ -30,3 +30,8 @@ foreach(library tessera tessera_static tessera_offline)
   set_target_properties(${library} PROPERTIES LINKER_LANGUAGE C)
   add_library(Tessera::${library} ALIAS ${library})
 endforeach()
+
+# What the Python package loads.
+add_library(tessera_reader MODULE $<TARGET_OBJECTS:tess_offline_objects>)
+target_link_libraries(tessera_reader PRIVATE ${TESS_OFFLINE_DEPENDENCIES})
+set_target_properties(tessera_reader PROPERTIES LINKER_LANGUAGE C)

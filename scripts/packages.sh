@@ -61,7 +61,7 @@ need_cudnn_frontend() {
 need_pytorch() {
     [ -z "${TESSERA_PYTHON-}" ] || return 0
     local folder=$PWD/build/pytorch others=(transformers safetensors h5py numpy peft pyarrow
-        tensorboard)
+        tensorboard ml_dtypes)
     if ! command -v micromamba >/dev/null; then
         need_environment "$folder" torch matplotlib "${others[@]}"
     elif [ ! -x "$folder/bin/python" ]; then

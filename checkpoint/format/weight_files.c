@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #define INDEX_SUFFIX ".index.json"
+#define WEIGHTS_KEY "transformers_weights"
 
 static tess_status add_file(tess_chunk_store *store, const char *name) {
     const int64_t shard = tess_number_after(name, "shard-");
@@ -63,12 +64,34 @@ tess_status tess_weight_files_ambiguous(const char *a, const char *b) {
     return TESS_FAIL(TESS_ERR_UNSUPPORTED, "both %s and %s look like the model; name one", a, b);
 }
 
+/* transformers reads the file that the config names. Copied configs name files that are gone. */
+static const char *find_named(const char *folder, const tess_io_listing *listing) {
+    char *path = NULL, *text = NULL, *strict = NULL;
+    json_t *config = NULL;
+    if (tess_io_join(folder, "config.json", &path) == TESS_OK &&
+        tess_file_read_text(path, &text) == TESS_OK && strstr(text, WEIGHTS_KEY) &&
+        tess_config_to_json(text, &strict) == TESS_OK) {
+        config = json_loads(strict, 0, NULL);
+    }
+    const char *name = json_string_value(json_object_get(config, WEIGHTS_KEY)), *found = NULL;
+    for (int64_t i = 0; name && i < listing->count; i++) {
+        if (strcmp(listing->names[i], name) == 0) found = listing->names[i];
+    }
+    json_decref(config);
+    free(strict);
+    free(text);
+    free(path);
+    return found;
+}
+
 static tess_status choose_files(tess_chunk_store *store, const tess_io_listing *listing,
                                 const char *usual, const char *pattern, json_t **weight_map) {
     char usual_index[64], any_index[64];
     snprintf(usual_index, sizeof usual_index, "%s" INDEX_SUFFIX, usual);
     snprintf(any_index, sizeof any_index, "%s" INDEX_SUFFIX, pattern);
-    const char *index = NULL, *rival = NULL;
+    const char *named = find_named(store->folder, listing), *index = NULL, *rival = NULL;
+    if (named && fnmatch(pattern, named, 0) == 0) return add_file(store, named);
+    if (named && fnmatch(any_index, named, 0) == 0) return read_index(store, named, weight_map);
     for (int64_t i = 0; i < listing->count; i++) {
         const char *name = listing->names[i]; /* in order, so a file precedes its index */
         if (strcmp(name, usual) == 0) return add_file(store, name);

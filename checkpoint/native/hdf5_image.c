@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-enum { DATASET_ALIGNMENT = 64, IMAGE_INCREMENT = 512 };
+enum { DATASET_ALIGNMENT = 64, IMAGE_INCREMENT = 512, CACHE_BYTES = 128 << 10 };
 
 static herr_t describe_error(unsigned depth, const H5E_error2_t *error, void *user) {
     (void)user;
@@ -148,6 +148,19 @@ static herr_t keep_user(void *user) {
     return 0;
 }
 
+/* A cached dataset takes some 10 KiB of memory, but counts only as its 300 bytes in the file. */
+static bool limit_cache(hid_t access) {
+    H5AC_cache_config_t cache = {.version = H5AC__CURR_CACHE_CONFIG_VERSION};
+    if (H5Pget_mdc_config(access, &cache) < 0) return false;
+    cache.set_initial_size = true;
+    cache.initial_size = cache.min_size = cache.max_size = CACHE_BYTES;
+    cache.incr_mode = H5C_incr__off;
+    cache.flash_incr_mode = H5C_flash_incr__off;
+    cache.decr_mode = H5C_decr__off;
+    return H5Pset_mdc_config(access, &cache) >= 0;
+}
+
+/* The gaps that alignment leaves are not tracked, or each small dataset would search them all. */
 static tess_status create_file(int64_t metadata_bytes, tess_skeleton *skeleton, hid_t *file) {
     H5FD_file_image_callbacks_t callbacks = {.image_realloc = resize_buffer,
                                              .image_free = keep_buffer,
@@ -160,6 +173,9 @@ static tess_status create_file(int64_t metadata_bytes, tess_skeleton *skeleton, 
     const hid_t creation = H5Pcreate(H5P_FILE_CREATE), access = H5Pcreate(H5P_FILE_ACCESS);
     const bool ready = H5Pset_userblock(creation, sizeof(tess_header)) >= 0 &&
                        H5Pset_obj_track_times(creation, false) >= 0 &&
+                       H5Pset_file_space_strategy(creation, H5F_FSPACE_STRATEGY_FSM_AGGR, false,
+                                                  DATASET_ALIGNMENT) >= 0 &&
+                       limit_cache(access) &&
                        H5Pset_fapl_core(access, IMAGE_INCREMENT, false) >= 0 &&
                        H5Pset_file_image_callbacks(access, &callbacks) >= 0 &&
                        H5Pset_libver_bounds(access, H5F_LIBVER_V18, H5F_LIBVER_V110) >= 0 &&

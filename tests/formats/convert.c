@@ -282,6 +282,45 @@ static void side_files_are_copied_and_force_still_replaces_the_export(void **sta
     assert_string_equal(names_in("out"), "config.json model.safetensors ");
 }
 
+static void the_weights_are_those_that_the_config_names(void **state) {
+    PUT("in", "{'transformers_weights': 'tuned.safetensors'}", {"model/w", S(1), 1});
+    ASSERT_HOLDS("in", "model/w", "[1]", 1);
+    PUT("in/tuned.safetensors", "{}", {"model/w", S(1), 2});
+    TESSERA(0, "convert in out --to safetensors", "model.safetensors, which holds other weights");
+    ASSERT_HOLDS("out", "model/w", "[1]", 2);
+    assert_string_equal(file_bytes("out/config.json", NULL), "{}");
+}
+
+static void a_parent_folder_is_answered_with_the_checkpoints_in_it(void **state) {
+    PUT("out/checkpoint-10", "{}", {"model/w", S(1)});
+    TESSERA(0, "convert out/checkpoint-10 out/checkpoint-9 --to sharded", "wrote");
+    TESSERA(0, "convert out/checkpoint-10 out/snapshots/abc/last.h5 --to full", "wrote");
+    TESSERA(0, "convert out/checkpoint-10 out/.hidden --to safetensors", "wrote");
+    put_text("out/checkpoint-10/optimizer.pt", "");
+    const char *list = "out/checkpoint-9, out/checkpoint-10, out/snapshots/abc/last.h5\n";
+    TESSERA(1, "inspect out", list);
+    TESSERA(1, "convert out/ no --to full", list);
+    put_text("empty/a.txt", "");
+    TESSERA(1, "verify empty", "no checkpoint here");
+}
+
+static void many_tensors_take_little_memory(void **state) {
+    enum { COUNT = 6000 };
+    char *header = scratch_memory(COUNT * 80), *end = header;
+    for (int i = 0; i < COUNT; i++) {
+        end += sprintf(end, "%c'w%d':{'dtype':'U8','shape':[1],'data_offsets':[%d,%d]}",
+                       i ? ',' : '{', i, i, i + 1);
+    }
+    *end = '}';
+    put_safetensors("in", header, COUNT);
+    const int limit = SANITIZED ? 999 : 56;
+    TESSERA(0, printed("convert in full --to full --max-memory %dM", limit), "wrote 6000");
+    size_t bytes = 0; /* Structure after the payload would have put all of that in memory too. */
+    const char *file = file_bytes("full", &bytes);
+    assert_true(bytes % 64 == 1 && file[bytes - 1] == 0);
+    TESSERA(0, printed("convert full sharded --to sharded --max-memory %dM", limit), "wrote 6000");
+}
+
 static int64_t fingerprint_of(const char *path) {
     int64_t value = 0;
     assert_ok(tess_reader_fingerprint(open_checkpoint(path), "model/", &value));
@@ -354,6 +393,9 @@ int main(void) {
         FOLDER_TEST(casting_a_quantised_model_applies_its_scales_or_refuses),
         FOLDER_TEST(a_config_must_fit_the_weights_and_the_stored_one),
         FOLDER_TEST(side_files_are_copied_and_force_still_replaces_the_export),
+        FOLDER_TEST(the_weights_are_those_that_the_config_names),
+        FOLDER_TEST(a_parent_folder_is_answered_with_the_checkpoints_in_it),
+        FOLDER_TEST(many_tensors_take_little_memory),
         FOLDER_TEST(adapters_merge_into_their_base_within_the_memory_limit),
         FOLDER_TEST(adapters_that_do_not_fit_are_refused)};
     return cmocka_run_group_tests(convert, NULL, NULL);

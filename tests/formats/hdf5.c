@@ -86,6 +86,51 @@ static void large_datasets_are_read_in_steps(void **state) {
     tess_reader_release(&reader);
 }
 
+static void add_attribute(hid_t file, const char *path, const char *name, hid_t type,
+                          const void *data) {
+    const hid_t space = H5Screate(H5S_SCALAR);
+    const hid_t attribute =
+        H5Acreate_by_name(file, path, name, type, space, H5P_DEFAULT, H5P_DEFAULT, H5P_DEFAULT);
+    assert_true(H5Awrite(attribute, type, data) >= 0);
+    H5Aclose(attribute);
+    H5Sclose(space);
+}
+
+static void every_link_and_attribute_is_kept_exactly_or_listed(void **state) {
+    const hid_t file = H5Fcreate("odd.h5", H5F_ACC_EXCL, H5P_DEFAULT, H5P_DEFAULT);
+    const char *groups[] = {"a", "empty", "noted", "\xFF"};
+    for (int i = 0; i < 4; i++)
+        H5Gclose(H5Gcreate2(file, groups[i], H5P_DEFAULT, H5P_DEFAULT, H5P_DEFAULT));
+    add_large_dataset(file, "a/w", NULL, false);
+    H5Lcreate_hard(file, "a", file, "twin", H5P_DEFAULT, H5P_DEFAULT);
+    H5Lcreate_hard(file, "/", file, "a/root", H5P_DEFAULT, H5P_DEFAULT);
+    const hid_t text = H5Tcopy(H5T_C_S1), colours = H5Tenum_create(H5T_NATIVE_INT);
+    H5Tset_size(text, 5);
+    H5Tset_strpad(text, H5T_STR_NULLPAD);
+    H5Tenum_insert(colours, "red", &(int){4});
+    add_attribute(file, "noted", "key", text, "a\0b\0");
+    add_attribute(file, "noted", "colour", colours, &(int){4});
+    add_attribute(file, "noted", "seed", H5T_NATIVE_UINT64, &(uint64_t){UINT64_MAX});
+    add_attribute(file, "noted", "top", H5T_NATIVE_UINT64, &(uint64_t){INT64_MAX});
+    add_attribute(file, "noted", "x/y", H5T_NATIVE_INT, &(int){1});
+    add_attribute(file, "noted", "\xFE", H5T_NATIVE_INT, &(int){1});
+    H5Gclose(H5Gcreate2(file, "noted/x", H5P_DEFAULT, H5P_DEFAULT, H5P_DEFAULT));
+    add_attribute(file, "noted/x", "y", H5T_NATIVE_INT, &(int){2});
+    H5Tcommit2(file, "type", colours, H5P_DEFAULT, H5P_DEFAULT, H5P_DEFAULT);
+    H5Tclose(colours);
+    H5Tclose(text);
+    H5Fclose(file);
+    tess_reader *reader = open_checkpoint("odd.h5");
+    const char *skipped = "";
+    for (int64_t i = 0; i < tess_reader_info(reader)->skipped_count; i++)
+        skipped = printed("%s%s, ", skipped, tess_reader_skipped(reader, i)->name);
+    assert_string_equal(skipped, "empty, noted/colour (labels), noted/seed, noted/\xFE, noted/x/y, "
+                                 "type, \xFF, a/root, twin, ");
+    assert_int_equal(value_of(reader, "noted/key", TESS_VALUE_BYTES)->bytes, 3);
+    assert_int_equal(value_of(reader, "noted/top", TESS_VALUE_INT)->integer, INT64_MAX);
+    assert_int_equal(value_of(reader, "noted/colour", TESS_VALUE_INT)->integer, 4);
+}
+
 static void damage_is_reported(void **state) {
     size_t bytes = 0;
     const char *data = file_bytes(FIXTURE("plain.h5"), &bytes);
@@ -99,10 +144,12 @@ static void damage_is_reported(void **state) {
 }
 
 int run_hdf5_tests(void) {
-    const struct CMUnitTest hdf5[] = {FOLDER_TEST(reads_every_layout_that_h5py_writes),
-                                      FOLDER_TEST(links_are_aliases_and_attributes_are_values),
-                                      FOLDER_TEST(nothing_leads_out_of_the_file),
-                                      FOLDER_TEST(large_datasets_are_read_in_steps),
-                                      FOLDER_TEST(damage_is_reported)};
+    const struct CMUnitTest hdf5[] = {
+        FOLDER_TEST(reads_every_layout_that_h5py_writes),
+        FOLDER_TEST(links_are_aliases_and_attributes_are_values),
+        FOLDER_TEST(nothing_leads_out_of_the_file),
+        FOLDER_TEST(large_datasets_are_read_in_steps),
+        FOLDER_TEST(every_link_and_attribute_is_kept_exactly_or_listed),
+        FOLDER_TEST(damage_is_reported)};
     return cmocka_run_group_tests(hdf5, NULL, NULL);
 }

@@ -10,7 +10,10 @@ from pathlib import Path
 
 import tiny_tokenizer
 
-PACKAGE = Path(__file__).resolve().parents[2] / "checkpoint/python"
+ROOT = Path(__file__).resolve().parents[2]
+READ = """import sys, tessera
+assert tessera.open(sys.argv[1])["model/down.weight"][1:].shape == (6, 6)
+print(open("/proc/self/maps").read())"""
 
 
 class Install(unittest.TestCase):
@@ -18,10 +21,12 @@ class Install(unittest.TestCase):
         self.here = Path(tempfile.mkdtemp())
         self.addCleanup(shutil.rmtree, self.here)
         ignored = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(PACKAGE, self.here / "clone/checkpoint/python", ignore=ignored)
+        for folder in ("checkpoint", "cmake", "dtensor", "include"):
+            shutil.copytree(ROOT / folder, self.here / "clone" / folder, ignore=ignored)
+        shutil.copy(ROOT / "CMakeLists.txt", self.here / "clone")
 
     def call(self, *words: str) -> str:
-        environment = os.environ | {"PYTHONPATH": str(self.here / "site")}
+        environment = os.environ | {"PYTHONPATH": str(self.here / "site"), "TESSERA_READER": ""}
         return subprocess.check_output(words, cwd=self.here, env=environment, text=True)
 
     def pip(self, *words: str) -> None:
@@ -32,6 +37,9 @@ class Install(unittest.TestCase):
         shutil.rmtree(self.here / "clone")
         self.assertTrue((self.here / "site/tessera/py.typed").exists())
         self.assertIn("--once", self.call("site/bin/tessera-tensorboard", "--help"))
+        loaded = self.call(sys.executable, "-c", READ, str(ROOT / "tests/formats/fixtures/dcp"))
+        self.assertIn("site/tessera/libtessera_reader.so", loaded)
+        self.assertNotIn("libmpi", loaded)
         # Without site-packages: importing needs none of the dependencies.
         self.assertIn("--val-out", self.call(sys.executable, "-S", "-m", "tessera.prepare", "-h"))
 

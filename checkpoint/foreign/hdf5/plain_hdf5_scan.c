@@ -11,6 +11,8 @@ typedef struct scan {
     tess_catalog *catalog;
     json_t *by_address, *by_path; /* both give a tensor's id */
     json_t *soft_links;           /* path -> the path that it names */
+    json_t *values;               /* their names so far */
+    json_t *unentered;            /* groups with links, none of which has been visited */
     const char *path;             /* whose attributes are being visited */
     tess_status status;
 } scan;
@@ -126,6 +128,39 @@ static tess_status read_item(const item *it, hid_t memory, void *data) {
     return result < 0 ? tess_plain_hdf5_fail("cannot read it") : TESS_OK;
 }
 
+static tess_status skip(scan *s, const char *path, const char *reason) {
+    return tess_catalog_skip(s->catalog, path, false,
+                             TESS_FAIL(TESS_ERR_UNSUPPORTED, "%s", reason));
+}
+
+static tess_status check_name(const char *name) {
+    const size_t bytes = strlen(name);
+    if (bytes && bytes <= TESS_FILE_MAX_NAME_BYTES && tess_text_is_utf8(name, bytes))
+        return TESS_OK;
+    return TESS_FAIL(TESS_ERR_UNSUPPORTED, "its path is not UTF-8 of at most %d bytes",
+                     TESS_FILE_MAX_NAME_BYTES);
+}
+
+/* An attribute may have the path of a dataset, or a name that a catalog does not take. */
+static tess_status add_value(scan *s, const char *name, const tess_value *value) {
+    if (json_object_get(s->values, name))
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED, "another attribute or string has the same path");
+    TESS_TRY(check_name(name));
+    TESS_TRY(tess_json_put(s->values, name, json_true()));
+    return tess_catalog_add_value(s->catalog, name, TESS_EVERY_RANK, value);
+}
+
+/* Tessera has no enumerations, so their numbers are kept and their labels are not. */
+static tess_status note_labels(scan *s, const char *path, hid_t type) {
+    if (H5Tget_class(type) != H5T_ENUM || tess_plain_hdf5_dtype(type, NULL) == TESS_BOOL)
+        return TESS_OK;
+    char *name = NULL;
+    TESS_TRY(tess_string_format(&name, "%s (labels)", path));
+    const tess_status status = skip(s, name, "only an enumeration's numbers are kept");
+    free(name);
+    return status;
+}
+
 static tess_status add_string(scan *s, const char *name, const item *it) {
     const bool variable = H5Tis_variable_str(it->type) > 0;
     const size_t bytes = H5Tget_size(it->type);
@@ -135,8 +170,12 @@ static tess_status add_string(scan *s, const char *name, const item *it) {
     if (!variable) TESS_TRY(TESS_NEW(text, bytes + 1));
     tess_status status = read_item(it, it->type, variable ? (void *)&text : text);
     if (status == TESS_OK) {
-        const tess_value value = tess_text_value(text, text ? strlen(text) : 0);
-        status = tess_catalog_add_value(s->catalog, name, TESS_EVERY_RANK, &value);
+        /* Padding is only what ends the string: NumPy's bytes may have NULs inside. */
+        const bool padded = !variable && H5Tget_strpad(it->type) == H5T_STR_NULLPAD;
+        size_t length = text ? strlen(text) : 0;
+        for (size_t i = length; padded && i < bytes; i++) length = text[i] ? i + 1 : length;
+        const tess_value value = tess_text_value(text, length);
+        status = add_value(s, name, &value);
     }
     if (variable) {
         H5free_memory(text);
@@ -166,7 +205,7 @@ static tess_status add_list(scan *s, const char *name, const void *data, tess_dt
     }
     TESS_TRY_GOTO(tess_json_format(list, 0, &text));
     const tess_value value = tess_text_value(text, strlen(text));
-    status = tess_catalog_add_value(s->catalog, name, TESS_EVERY_RANK, &value);
+    status = add_value(s, name, &value);
 cleanup:
     free(text);
     json_decref(list);
@@ -187,6 +226,11 @@ static tess_status add_numbers(scan *s, const char *name, const item *it) {
     }
     TESS_TRY_GOTO(TESS_NEW(data, count + 1));
     TESS_TRY_GOTO(read_item(it, memory, data));
+    for (int64_t i = 0; dtype == TESS_U64 && i < count; i++) {
+        if (data[i] > INT64_MAX)
+            TESS_TRY_GOTO(TESS_FAIL(TESS_ERR_UNSUPPORTED, "%" PRIu64 " is over 2^63 - 1", data[i]));
+    }
+    TESS_TRY_GOTO(note_labels(s, name, it->type));
     if (ndim == 1) {
         status = add_list(s, name, data, dtype, count);
         goto cleanup;
@@ -194,7 +238,7 @@ static tess_status add_numbers(scan *s, const char *name, const item *it) {
     tess_value value = {.kind = tess_dtype_is_float(dtype) ? TESS_VALUE_FLOAT : TESS_VALUE_INT};
     TESS_TRY_GOTO(tess_host_cast(&value.real, TESS_F64, data, dtype, 1));
     TESS_TRY_GOTO(tess_host_cast(&value.integer, TESS_I64, data, dtype, 1));
-    status = tess_catalog_add_value(s->catalog, name, TESS_EVERY_RANK, &value);
+    status = add_value(s, name, &value);
 cleanup:
     free(data);
     tess_plain_hdf5_close(memory);
@@ -269,6 +313,7 @@ static tess_status add_tensor(scan *s, const char *path, const char *address, co
     for (int d = 0; d < ndim; d++) shape.dims[d] = (int64_t)dims[d];
     const int64_t id = s->catalog->info.tensor_count;
     TESS_TRY(tess_catalog_add_foreign(s->catalog, path, type, &shape));
+    TESS_TRY(note_labels(s, path, it->type));
     TESS_TRY(tess_json_put(s->by_address, address, json_integer(id)));
     return tess_json_put(s->by_path, path, json_integer(id));
 }
@@ -290,6 +335,17 @@ static tess_status add_alias(scan *s, const char *path, json_t *id) {
                                   s->catalog->tensors[json_integer_value(id)].stored.name);
 }
 
+/* HDF5 enters a group only under the first of its names. A name is kept by what lies below it. */
+static tess_status note_group(scan *s, const char *path, hid_t group) {
+    H5G_info_t info;
+    if (H5Gget_info(group, &info) < 0) return tess_plain_hdf5_fail("cannot list it");
+    const int64_t before = s->catalog->info.value_count + s->catalog->info.skipped_count;
+    TESS_TRY(add_attributes(s, group, path));
+    if (info.nlinks) return tess_json_put(s->unentered, path, json_true());
+    const bool bare = before == s->catalog->info.value_count + s->catalog->info.skipped_count;
+    return bare ? skip(s, path, "it is an empty group") : TESS_OK;
+}
+
 static tess_status add_hard_link(scan *s, hid_t file, const char *path, const H5L_info_t *info) {
     /* An address up to HDF5 1.10, and since then a token that starts with one. */
     char address[24];
@@ -299,10 +355,13 @@ static tess_status add_hard_link(scan *s, hid_t file, const char *path, const H5
     const hid_t object = H5Oopen(file, path, H5P_DEFAULT);
     if (object < 0)
         return tess_catalog_skip(s->catalog, path, true, tess_plain_hdf5_fail("cannot open it"));
+    const H5I_type_t kind = H5Iget_type(object);
     tess_status status =
-        H5Iget_type(object) == H5I_DATASET ? add_dataset(s, path, address, object) : TESS_OK;
-    status = tess_catalog_skip(s->catalog, path, true, status);
-    if (status == TESS_OK) status = add_attributes(s, object, path);
+        kind == H5I_GROUP ? note_group(s, path, object)
+        : kind == H5I_DATASET
+            ? tess_catalog_skip(s->catalog, path, true, add_dataset(s, path, address, object))
+            : skip(s, path, "it is a named type");
+    if (status == TESS_OK && kind != H5I_GROUP) status = add_attributes(s, object, path);
     H5Oclose(object);
     return status;
 }
@@ -320,22 +379,18 @@ static tess_status note_soft_link(scan *s, hid_t file, const char *path) {
     return tess_json_put(s->soft_links, path, json_string_nocheck(full));
 }
 
-static tess_status skip_link(scan *s, const char *path, const char *reason) {
-    return tess_catalog_skip(s->catalog, path, false,
-                             TESS_FAIL(TESS_ERR_UNSUPPORTED, "%s", reason));
-}
-
 static herr_t visit_link(hid_t file, const char *path, const H5L_info_t *info, void *context) {
     scan *s = context;
-    if (strlen(path) > TESS_FILE_MAX_NAME_BYTES || !tess_text_is_utf8(path, strlen(path))) {
-        s->status = TESS_FAIL(TESS_ERR_CORRUPT, "the path '%.60s' is not UTF-8 of at most %d bytes",
-                              path, TESS_FILE_MAX_NAME_BYTES);
+    const char *slash = strrchr(path, '/');
+    if (slash) json_object_deln(s->unentered, path, (size_t)(slash - path));
+    if (check_name(path) != TESS_OK) {
+        s->status = tess_catalog_skip(s->catalog, path, true, TESS_ERR_UNSUPPORTED);
     } else if (info->type == H5L_TYPE_HARD) {
         s->status = add_hard_link(s, file, path, info);
     } else if (info->type == H5L_TYPE_SOFT) {
         s->status = note_soft_link(s, file, path);
     } else {
-        s->status = skip_link(s, path, "it is a link to another file");
+        s->status = skip(s, path, "it is a link to another file");
     }
     return s->status == TESS_OK ? 0 : -1;
 }
@@ -349,17 +404,22 @@ static tess_status scan_file(scan *s, hid_t file) {
     json_t *target;
     json_object_foreach(s->soft_links, path, target) {
         json_t *id = json_object_get(s->by_path, json_string_value(target));
-        TESS_TRY(id ? add_alias(s, path, id)
-                    : skip_link(s, path, "it is a link, and not to a tensor"));
+        TESS_TRY(id ? add_alias(s, path, id) : skip(s, path, "it is a link, and not to a tensor"));
+    }
+    json_object_foreach(s->unentered, path, target) {
+        TESS_TRY(skip(s, path, "it is another name for a group"));
     }
     return TESS_OK;
 }
 
 tess_status tess_plain_hdf5_scan(hid_t file, tess_catalog *catalog) {
-    scan s = {catalog, json_object(), json_object(), json_object(), "", TESS_OK};
+    scan s = {catalog, json_object(), json_object(), json_object(), json_object(), json_object(),
+              "",      TESS_OK};
     const tess_status status = scan_file(&s, file);
     json_decref(s.by_address);
     json_decref(s.by_path);
     json_decref(s.soft_links);
+    json_decref(s.values);
+    json_decref(s.unentered);
     return status;
 }

@@ -95,6 +95,21 @@ static bool plan_file(const uint8_t *data, size_t bytes) {
     return valid;
 }
 
+static bool rule(const uint8_t *data, size_t bytes) {
+    char *source = bytes ? strndup((const char *)data, bytes) : strdup("");
+    INSIST(source);
+    fusion f;
+    const bool valid =
+        fusion_parse(SPLIT, source, &f) == TESS_OK || fusion_parse(JOIN, source, &f) == TESS_OK;
+    for (int i = 0; valid && i < f.count; i++) {
+        name_text name;
+        INSIST(f.shares[i] > 0 && f.groups > 0);
+        substitute("model/layers.0.qkv.weight", f.whole, f.parts[i], &name);
+    }
+    free(source);
+    return valid;
+}
+
 static bool lzf(const uint8_t *data, size_t bytes) {
     const size_t length = tess_lzf_decode(data, bytes, NULL);
     if (length == 0) return false;
@@ -266,6 +281,7 @@ static bool native(const uint8_t *data, size_t bytes) {
 
 const fuzz_target fuzz_targets[] = {{"text", text},
                                     {"plan", plan_file},
+                                    {"rule", rule},
                                     {"lzf", lzf},
                                     {"pickle", pickle},
                                     {"zip", zip},
