@@ -17,11 +17,11 @@ static double now(void) {
 static llama_traffic traffic_so_far(const llama_trainer *t) {
     tess_model_info info = TESS_MODEL_INFO;
     tess_model_describe(t->model, &info);
-    /* Muon's transfers span the mesh, so an axis that does too has counted them. */
+    /* Muon's transfers span the mesh, so a figure whose groups do too has counted them. */
     const llama_options *o = t->options;
     const int64_t ranks = tess_context_size(t->context), muon = t->matrix_bytes;
     return (llama_traffic){info.replicate_bytes - (o->replicate == ranks ? muon : 0),
-                           info.dp_bytes - (o->dp == ranks ? muon : 0),
+                           info.dp_bytes - (o->dp > 1 && o->tp == 1 ? muon : 0),
                            info.tp_bytes - (o->tp == ranks ? muon : 0), muon};
 }
 
