@@ -193,10 +193,11 @@ tess_status open_adapters(conversion *c) {
     if (!opts->merge) return TESS_OK;
     if (c->quantised && !c->dequantising)
         return FAIL(TESS_ERR_UNSUPPORTED, "the base is quantised, so --merge needs --dtype");
-    TRY(NEW(c->adapters, 1));
-    c->adapters->targets = json_object();
-    TRY(tess_error_wrap(open_reader(opts, opts->merge, &c->adapters->reader), "--merge"));
-    return tess_error_wrap(read_adapters(c, c->adapters), "--merge %s", opts->merge);
+    adapters *a = c->adapters = calloc(1, sizeof *a);
+    if (!a) return FAIL(TESS_ERR_MEMORY, "out of memory");
+    a->targets = json_object();
+    TRY(tess_error_wrap(open_reader(opts, opts->merge, &a->reader), "--merge"));
+    return tess_error_wrap(read_adapters(c, a), "--merge %s", opts->merge);
 }
 
 static tess_status add_product(conversion *c, const char *weight, const char *name, view **tensor) {
@@ -235,7 +236,8 @@ static tess_status add_product(conversion *c, const char *weight, const char *na
 }
 
 tess_status merge_adapter(conversion *c, const tess_stored_tensor *stored, view **tensor) {
-    const json_t *target = c->adapters ? json_object_get(c->adapters->targets, stored->name) : NULL;
+    if (!c->adapters) return TESS_OK;
+    const json_t *target = json_object_get(c->adapters->targets, stored->name);
     const char *whole = text_at(target, "whole"), *adapter = text_at(target, "adapter");
     if (*whole) {
         const tess_stored_tensor *saved = tess_reader_find(c->adapters->reader, whole);

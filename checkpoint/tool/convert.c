@@ -213,11 +213,18 @@ static tess_status declare(conversion *c) {
     return declare_side_files(c);
 }
 
+static bool reads_large(const conversion *c) {
+    return wants_large_reads(c->reader) || c->transposes;
+}
+
 static tess_status copy_tensor(conversion *c, const view *tensor) {
     const tess_dtype dtype = output_dtype(c->opts, tensor);
     const int64_t numel = tess_shape_numel(&tensor->shape),
                   item_bytes = (int64_t)tess_dtype_bytes(dtype);
     int64_t step = c->buffer_bytes / view_element_bytes(tensor, dtype), overflows = 0;
+    /* What is cast is searched for overflows, and so should stay in the core's cache. */
+    if (dtype != tensor->dtype && !tensor->computed && !reads_large(c))
+        step = smaller(step, MIB / 4 / item_bytes);
     /* Whole rows keep each read to one box. */
     const int64_t row = numel && tensor->shape.ndim ? numel / tensor->shape.dims[0] : 1;
     if (step > row) step -= step % row;
@@ -247,9 +254,8 @@ static tess_status convert(conversion *c) {
     catch_signals();
     c->bar = progress_start(opts, c->written_bytes);
     TRY(tess_writer_begin(c->writer));
-    const bool large = wants_large_reads(c->reader) || c->transposes;
-    const int64_t reserved = WRITER_BYTES + (c->adapters ? ADAPTER_BYTES : 0);
-    TRY(buffer_size(opts, 1, reserved, large, &c->buffer_bytes));
+    const int64_t reserved = WRITER_BYTES + (c->adapters || c->transposes ? VIEW_BYTES : 0);
+    TRY(buffer_size(opts, 1, reserved, reads_large(c), &c->buffer_bytes));
     TRY(NEW(c->buffer, c->buffer_bytes + 4));
     for (const output *out = c->outputs; out < c->outputs + c->output_count; out++) {
         if (out->tensor->name == out->name) TRY(copy_tensor(c, out->tensor));

@@ -79,7 +79,7 @@ tess_status add_output(conversion *c, const char *name, view *tensor);
 
 /* view.c */
 
-#define ADAPTER_BYTES MIB /* what reading an ADAPTED view allocates */
+#define VIEW_BYTES (2 * MIB) /* what reading transposed and adapted views allocates */
 
 /* A view of this kind with the shape and type of `like`, which the conversion owns. */
 tess_status view_derive(conversion *c, view_kind kind, const view *like, view **out);

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-enum { TILE = 256, RUN = 4096 };
+enum { TILE = 256, FACTORS = 256, RUN = 4096 };
 
 tess_status view_derive(conversion *c, view_kind kind, const view *like, view **out) {
     view *v = malloc(sizeof *v);
@@ -64,6 +64,44 @@ static tess_status read_pieced(const view *v, tess_dtype dtype, void *data, cons
     return TESS_OK;
 }
 
+/* Reads strips of the input as they lie and turns them in the cache, halving a box until it fits.
+ */
+static tess_status read_transposed(const view *v, tess_dtype dtype, void *data,
+                                   const tess_box *box) {
+    enum { STRIP = 32, STRIP_NUMEL = 1 << 16, PADDING = 16 };
+    const int last = box->ndim - 1;
+    int dim = 0;
+    while (dim < last - 1 && box->size[dim] == 1) dim++;
+    if (tess_box_numel(box) > STRIP_NUMEL) {
+        if (dim == last - 1 && box->size[last] > STRIP) dim = last;
+        tess_box half = *box;
+        half.size[dim] /= 2;
+        TRY(read_transposed(v, dtype, data, &half));
+        half.start[dim] += half.size[dim];
+        half.offset += half.size[dim] * box->stride[dim];
+        half.size[dim] = box->size[dim] - half.size[dim];
+        return read_transposed(v, dtype, data, &half);
+    }
+    tess_box strip = *box;
+    swap_last(strip.start, strip.ndim);
+    swap_last(strip.size, strip.ndim);
+    strip.offset = 0;
+    int64_t numel = 1;
+    for (int d = last; d >= 0; d--) {
+        strip.stride[d] = numel;
+        numel = numel * strip.size[d] + (d == last && strip.size[d] >= 256 ? PADDING : 0);
+    }
+    char *scratch = malloc((size_t)numel * tess_dtype_bytes(dtype));
+    if (!scratch) return FAIL(TESS_ERR_MEMORY, "out of memory");
+    tess_status status = read_box(v->input, dtype, scratch, &strip);
+    swap_last(strip.start, strip.ndim);
+    swap_last(strip.size, strip.ndim);
+    swap_last(strip.stride, strip.ndim);
+    if (status == TESS_OK) status = tess_host_copy_box(data, dtype, box, scratch, dtype, &strip);
+    free(scratch);
+    return status;
+}
+
 /* The factors have as many dimensions as the weight; where one has extent 1 they are shared. */
 static tess_status scale_row(const view *v, float *data, const tess_box *box, int64_t row) {
     const int last = box->ndim - 1;
@@ -75,10 +113,10 @@ static tess_status scale_row(const view *v, float *data, const tess_box *box, in
         data += row % box->size[d] * box->stride[d];
         if (grid[d] > 1) first += index / (d == last - 1 ? v->block[0] : 1) * stride;
     }
-    float factors[RUN];
+    float factors[FACTORS] = {0};
     const int64_t width = v->block[1], start = box->start[last], end = start + box->size[last];
     for (int64_t at = start; at < end;) {
-        const int64_t block = at / width, count = smaller(RUN, (end - 1) / width + 1 - block);
+        const int64_t block = at / width, count = smaller(FACTORS, (end - 1) / width + 1 - block);
         TRY(view_read_range(v->left, TESS_F32, first + block, count, factors));
         for (int64_t i = 0; i < count; i++) {
             for (const int64_t stop = smaller(end, (block + i + 1) * width); at < stop; at++)
@@ -151,15 +189,10 @@ static tess_status read_box(const view *v, tess_dtype dtype, void *data, const t
         return tess_reader_read(v->stored.reader, v->stored.name, dtype, &(tess_piece){data, *box},
                                 1);
     if (v->kind == PIECED) return read_pieced(v, dtype, data, box);
-    tess_box inner = *box;
-    if (v->kind == TRANSPOSED) {
-        swap_last(inner.start, inner.ndim);
-        swap_last(inner.size, inner.ndim);
-        swap_last(inner.stride, inner.ndim);
-    }
-    TRY(read_box(v->input, dtype, data, &inner));
+    if (v->kind == TRANSPOSED) return read_transposed(v, dtype, data, box);
+    TRY(read_box(v->input, dtype, data, box));
     if (v->kind == ADAPTED) return adapt(v, data, box);
-    const int64_t rows = v->kind == SCALED ? tess_box_numel(box) / box->size[box->ndim - 1] : 0;
+    const int64_t rows = tess_box_numel(box) / box->size[box->ndim - 1];
     for (int64_t row = 0; row < rows; row++) TRY(scale_row(v, data, box, row));
     return TESS_OK;
 }
@@ -185,7 +218,7 @@ static bool is_narrower(tess_dtype a, tess_dtype b) {
 }
 
 /* Adding an exponent's lowest bit to an exponent of all ones carries into the sign bit. In e4m3 the
- * mantissa counts too. Eight bytes are tested at once. */
+ * mantissa counts too. Sixteen bytes are tested at once. */
 static bool has_non_finite(const char *data, tess_dtype dtype, int64_t numel) {
     const int64_t item = (int64_t)tess_dtype_bytes(dtype), bytes = numel * item;
     const uint64_t ones = UINT64_MAX / ((UINT64_C(1) << 8 * item) - 1);
@@ -194,17 +227,18 @@ static bool has_non_finite(const char *data, tess_dtype dtype, int64_t numel) {
                        : dtype == TESS_BF16 ? 7
                                             : 2 * (dtype == TESS_F8_E5M2);
     const uint64_t signs = ones << (8 * item - 1), step = ones << lowest;
-    uint64_t words[32], seen = 0;
-    for (int64_t at = 0; at < bytes; at += (int64_t)sizeof words) {
-        if (bytes - at >= (int64_t)sizeof words) {
-            memcpy(words, data + at, sizeof words);
-        } else {
-            memset(words, 0, sizeof words);
-            memcpy(words, data + at, (size_t)(bytes - at));
-        }
-        for (size_t i = 0; i < COUNT_OF(words); i++) seen |= (words[i] & ~signs) + step;
+    typedef uint64_t words __attribute__((vector_size(16)));
+    words seen = {0}, next;
+    int64_t at = 0;
+#pragma GCC unroll 4
+    for (; at + 16 <= bytes; at += 16) {
+        memcpy(&next, data + at, sizeof next);
+        seen |= (next & ~signs) + step;
     }
-    return (seen & signs) != 0;
+    next = (words){0};
+    memcpy(&next, data + at, (size_t)(bytes - at));
+    seen |= (next & ~signs) + step;
+    return ((seen[0] | seen[1]) & signs) != 0;
 }
 
 int64_t view_element_bytes(const view *v, tess_dtype dtype) {

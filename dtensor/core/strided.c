@@ -2,6 +2,7 @@
 
 #include "dtensor/core/cast.h"
 #include "dtensor/core/util.h"
+#include <string.h>
 
 bool tess_strided_plan(const tess_box *dst, const tess_box *src, tess_strided *out) {
     tess_box to, from;
@@ -38,6 +39,13 @@ void tess_strided_row(const tess_strided *copy, int64_t row, int64_t *dst, int64
     }
 }
 
+/* With a constant `bytes` each element is one load and one store. */
+static inline void move_apart(char *dst, int64_t dst_step, const char *src, int64_t src_step,
+                              int64_t length, int64_t bytes) {
+    for (int64_t i = 0; i < length; i++)
+        memcpy(dst + i * dst_step * bytes, src + i * src_step * bytes, (size_t)bytes);
+}
+
 void tess_strided_copy(const tess_strided *copy, int64_t first_row, int64_t end_row, void *dst,
                        tess_dtype dst_dtype, const void *src, tess_dtype src_dtype) {
     tess_cast_function *cast = tess_cast_best();
@@ -49,9 +57,18 @@ void tess_strided_copy(const tess_strided *copy, int64_t first_row, int64_t end_
     for (int64_t row = first_row; row < end_row; row++) {
         int64_t to, from;
         tess_strided_row(copy, row, &to, &from);
-        for (int64_t i = 0; i < length; i += run) {
-            cast((char *)dst + (to + i * dst_step) * dst_bytes, dst_dtype,
-                 (const char *)src + (from + i * src_step) * src_bytes, src_dtype, run);
+        char *out = (char *)dst + to * dst_bytes;
+        const char *in = (const char *)src + from * src_bytes;
+        const int64_t moved_bytes = run < length && dst_dtype == src_dtype ? dst_bytes : 0;
+        if (moved_bytes == 2) {
+            move_apart(out, dst_step, in, src_step, length, 2);
+        } else if (moved_bytes == 4) {
+            move_apart(out, dst_step, in, src_step, length, 4);
+        } else {
+            for (int64_t i = 0; i < length; i += run) {
+                cast(out + i * dst_step * dst_bytes, dst_dtype, in + i * src_step * src_bytes,
+                     src_dtype, run);
+            }
         }
     }
 }

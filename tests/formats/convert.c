@@ -112,6 +112,16 @@ static void tensors_split_join_and_transpose_with_their_optimizer_state(void **s
         TESSERA(2, printed("convert in out --to full --split %s", malformed[i]), "is not a rule");
 }
 
+static void large_tensors_are_transposed_in_strips(void **state) {
+    PUT("in", "{}", {"model/w", S(3, 301, 517)});
+    TESSERA(0, "convert in out --to full --transpose w", "wrote");
+    const float *turned = floats("out", "model/w", "[3, 517, 301]");
+    for (int i = 0; i < 3 * 517 * 301; i++) {
+        const int matrix = i / (517 * 301), column = i / 301 % 517, row = i % 301;
+        assert_int_equal((int)turned[i], (matrix * 301 + row) * 517 + column);
+    }
+}
+
 static void a_tie_lasts_only_while_both_names_are_treated_alike(void **state) {
     PUT("in", "{}", {"model/e", S(2, 3)}, {"model/h", .tied_to = "model/e"});
     TESSERA(0, "convert in both --to full --transpose *", "wrote 1 tensor");
@@ -387,6 +397,7 @@ static void adapters_that_do_not_fit_are_refused(void **state) {
 int main(void) {
     const struct CMUnitTest convert[] = {
         FOLDER_TEST(tensors_split_join_and_transpose_with_their_optimizer_state),
+        FOLDER_TEST(large_tensors_are_transposed_in_strips),
         FOLDER_TEST(a_tie_lasts_only_while_both_names_are_treated_alike),
         FOLDER_TEST(wrappers_are_dropped_anywhere_and_prefixes_only_in_front),
         FOLDER_TEST(a_cast_reports_the_finite_values_that_it_loses),
