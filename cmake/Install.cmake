@@ -9,7 +9,7 @@ install(SCRIPT ${PROJECT_BINARY_DIR}/InstallManual.cmake)
 install(TARGETS tessera EXPORT TesseraShared INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(TARGETS tessera_static tessera_offline EXPORT TesseraStatic
         INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(TARGETS tessera_nf4 DESTINATION ${CMAKE_INSTALL_LIBDIR}/tessera)
+install(TARGETS tessera_float8 tessera_nf4 DESTINATION ${CMAKE_INSTALL_LIBDIR}/tessera)
 install(EXPORT TesseraShared NAMESPACE Tessera:: DESTINATION ${package_dir})
 install(EXPORT TesseraStatic NAMESPACE Tessera:: DESTINATION ${package_dir})
 

@@ -39,7 +39,7 @@ static tess_status declare(void *state, const void *given, tess_layer_setup *set
         return TESS_FAIL(TESS_ERR_ARGUMENT, "an embedding of ids takes no input");
     } else {
         site->vocabulary = o.rows;
-        tess_nn_count_row(setup, o.width, TESS_NN_FORWARD);
+        tess_nn_count_row(setup, o.width, TESS_NN_FORWARD, false);
     }
     *layer = (embedding){0, o.by_position, o.scale ? o.scale : 1, o.padding ? 1 + *o.padding : 0};
     setup->output_width = o.width;

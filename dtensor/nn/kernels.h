@@ -57,6 +57,7 @@ typedef struct tess_nn_norm_args {
     tess_norm_stats *stats; /* [tokens, groups] */
     void *dweight, *dbias;  /* of grad_dtype */
     void *workspace;        /* of backward */
+    float *absmax;          /* may be NULL; raised to the largest |y|, or in backward |dx| */
 
     tess_norm_sums *sums; /* [tokens, groups] */
     int64_t whole_width;  /* `width`, unless the run is in pieces */
@@ -95,6 +96,8 @@ typedef struct tess_nn_activation_args {
     bool gated, backward;
     int64_t tokens, width;
     tess_pitched x, y;
+    float *absmax;       /* may be NULL; raised to the largest |y|, or in backward |x| */
+    bool value_unwanted; /* backward may leave `y` as it is */
 } tess_nn_activation_args;
 
 /* Each of `samples` has `keys` positions, of which the last `queries` ask. `heads` is a multiple of

@@ -114,6 +114,14 @@ tess_status tess_nn_share(tess_layer_setup *setup, uint64_t key, tess_nn_shared 
     return TESS_OK;
 }
 
+tess_status tess_nn_watch(const tess_layer_pass *pass, const tess_tensor *rows, float **absmax) {
+    tess_nn_measured *measured = pass->run->measured;
+    *absmax = measured ? measured->absmax : NULL;
+    if (!measured) return TESS_OK;
+    measured->of = rows->data;
+    return tess_op_fill(pass->stream, measured->absmax, TESS_F32, 1, 0);
+}
+
 int64_t tess_nn_take(int64_t *total, int64_t bytes) {
     const int64_t offset = tess_round_up(*total, 256);
     *total = tess_min(offset + tess_min(bytes, TESS_NN_TOO_LARGE), TESS_NN_TOO_LARGE);
@@ -150,18 +158,27 @@ tess_status tess_nn_scale(const tess_layer_pass *pass, const tess_tensor *to,
                                               from->dtype, numel, scale);
 }
 
-void tess_nn_count_column(tess_layer_setup *setup, int64_t width, bool gathers_again) {
-    tess_nn_site *site = tess_nn_site_of(setup);
-    site->traffic[TESS_NN_FORWARD].moved_bytes += site->sequence_parallel * row_bytes(setup, width);
-    site->traffic[TESS_NN_BACKWARD].moved_bytes +=
-        (1 + (gathers_again || !site->sequence_parallel)) * row_bytes(setup, width);
+/* What sequence parallelism gathers of a product's operand. */
+static int64_t gathered_bytes(tess_layer_setup *setup, int64_t width, bool float8) {
+    if (!tess_nn_site_of(setup)->sequence_parallel) return 0;
+    return float8 ? tess_nn_stride(width, TESS_F8_E4M3) : row_bytes(setup, width);
 }
 
-void tess_nn_count_row(tess_layer_setup *setup, int64_t width, tess_nn_phase forward) {
-    tess_nn_site *site = tess_nn_site_of(setup);
-    site->traffic[forward].moved_bytes += (2 - site->sequence_parallel) * row_bytes(setup, width);
-    site->traffic[TESS_NN_BACKWARD].moved_bytes +=
-        site->sequence_parallel * row_bytes(setup, width);
+static int64_t summed_bytes(tess_layer_setup *setup, int64_t width) {
+    return (2 - tess_nn_site_of(setup)->sequence_parallel) * row_bytes(setup, width);
+}
+
+void tess_nn_count_column(tess_layer_setup *setup, int64_t width, bool gathers_again, bool float8) {
+    tess_nn_traffic *traffic = tess_nn_site_of(setup)->traffic;
+    const int64_t gathered = gathered_bytes(setup, width, float8);
+    traffic[TESS_NN_FORWARD].moved_bytes += gathered;
+    traffic[TESS_NN_BACKWARD].moved_bytes += summed_bytes(setup, width) + gathers_again * gathered;
+}
+
+void tess_nn_count_row(tess_layer_setup *setup, int64_t width, tess_nn_phase forward, bool float8) {
+    tess_nn_traffic *traffic = tess_nn_site_of(setup)->traffic;
+    traffic[forward].moved_bytes += summed_bytes(setup, width);
+    traffic[TESS_NN_BACKWARD].moved_bytes += gathered_bytes(setup, width, float8);
 }
 
 tess_status tess_nn_check_extent(int64_t extent, const char *what) {

@@ -49,6 +49,10 @@ typedef struct tess_nn_site {
     int64_t lora_rank;
     tess_patterns frozen, lora_targets;
     bool declaring_adapters;
+    /* The type in which the layers will see a parameter that is `in_block`. */
+    tess_status (*gathered_dtype)(const struct tess_nn_site *site, const tess_nn_param *param,
+                                  tess_dtype *out);
+    bool float8; /* that is e4m3 for some */
 
     tess_nn_param *params;
     tess_nn_shared *shared;
@@ -72,6 +76,12 @@ void tess_nn_site_release(tess_nn_site *site);
 
 typedef enum tess_nn_mode { TESS_NN_TRAIN, TESS_NN_EVALUATE, TESS_NN_PREDICT } tess_nn_mode;
 
+/* The largest magnitude of the activation at `of`, from the kernel that has just written it. */
+typedef struct tess_nn_measured {
+    float *absmax; /* in device memory */
+    const void *of;
+} tess_nn_measured;
+
 /* What is the same at every layer of a micro-batch. */
 typedef struct tess_nn_run {
     const tess_nn_kernels *kernels;
@@ -81,6 +91,7 @@ typedef struct tess_nn_run {
     int64_t tokens, rows, first_row; /* all tokens, and those that the rank holds between blocks */
     void *workspace;                 /* for the length of one kernel */
     size_t workspace_bytes;
+    tess_nn_measured *measured; /* NULL in a model without fp8 products */
     tess_tp_loss *loss;
     int64_t first_sample; /* within the step */
     int64_t position;     /* tess_model_predict's, like `logits` */
@@ -107,6 +118,10 @@ static inline tess_tensor tess_nn_with_padding(tess_tensor rows) {
 tess_status tess_nn_scale(const tess_layer_pass *pass, const tess_tensor *to,
                           const tess_tensor *from, double scale, bool add);
 
+/* Sets *absmax for the kernel that is about to write `rows`, the operand of the next linear module,
+ * or to NULL if no module needs it. Nothing else may change `rows` in between. */
+tess_status tess_nn_watch(const tess_layer_pass *pass, const tess_tensor *rows, float **absmax);
+
 /* Appends `bytes` to a region of *total bytes, and returns their offset. */
 int64_t tess_nn_take(int64_t *total, int64_t bytes);
 
@@ -130,8 +145,8 @@ static inline void tess_nn_need_workspace(tess_layer_setup *setup, int64_t bytes
 }
 
 /* Counts the collectives of a layer that gathers its input, or else that sums its output. */
-void tess_nn_count_column(tess_layer_setup *setup, int64_t width, bool gathers_again);
-void tess_nn_count_row(tess_layer_setup *setup, int64_t width, tess_nn_phase forward);
+void tess_nn_count_column(tess_layer_setup *setup, int64_t width, bool gathers_again, bool float8);
+void tess_nn_count_row(tess_layer_setup *setup, int64_t width, tess_nn_phase forward, bool float8);
 
 /* Declares `param` as "<module>.<param.name>". *index is its place in a pass's `params`. */
 tess_status tess_nn_add_param(tess_layer_setup *setup, const char *module, tess_layer_param param,

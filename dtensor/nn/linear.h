@@ -8,7 +8,7 @@ typedef struct tess_nn_linear_spec {
     const char *name, *tied_to;
     int64_t inputs, outputs;
     tess_tp_style style; /* TESS_TP_SEQUENCE for a whole one */
-    bool bias;
+    bool bias, in_block;
     int32_t part_count;
     const tess_part *parts;
 } tess_nn_linear_spec;
@@ -18,12 +18,20 @@ typedef struct tess_nn_linear {
     bool is_row;
     bool trained;            /* the weight or the bias is */
     int64_t inputs, outputs; /* on this rank */
+    bool float8;             /* it multiplies in fp8 */
+    bool saves_input;        /* it does, and keeps the codes for the weight's gradient */
+    int64_t saved;           /* their offset in saved memory */
     tess_lora lora;
 } tess_nn_linear;
 
 /* Counts the traffic of a column layer, and leaves that of the others to the caller. */
 tess_status tess_nn_linear_declare(tess_nn_linear *linear, tess_layer_setup *setup,
                                    tess_nn_linear_spec spec);
+
+/* Whether backward reads `x`. */
+static inline bool tess_nn_linear_reads_input(const tess_nn_linear *linear) {
+    return (linear->trained && !linear->float8) || linear->lora.count > 0;
+}
 
 enum {
     TESS_NN_ADD = 1,  /* to the output, or in backward to the parameters' gradients */
@@ -35,7 +43,7 @@ tess_status tess_nn_linear_forward(const tess_nn_linear *linear, const tess_laye
                                    const tess_tensor *x, const tess_tensor *y, unsigned flags);
 
 /* Gives the input's gradient unless `dx` is NULL, and the parameters' unless `x` is. A call
- * without `dx` follows one with it. */
+ * without `dx` follows one with it. In fp8 the first call gives all but LoRA's. */
 tess_status tess_nn_linear_backward(const tess_nn_linear *linear, const tess_layer_pass *pass,
                                     const tess_tensor *x, const tess_tensor *dy,
                                     const tess_tensor *dx, unsigned flags);

@@ -90,8 +90,8 @@ tess_status tess_lora_declare(tess_lora *lora, tess_layer_setup *setup, int32_t 
     lora->h = tess_nn_reserve(setup, width, TESS_NN_SAVED | (is_column ? TESS_NN_SPLIT : 0));
     lora->h_grad = tess_nn_reserve(setup, width, is_row ? TESS_NN_SPLIT : 0);
     lora->passing = tess_nn_reserve(setup, width, 0);
-    if (is_row) tess_nn_count_row(setup, width, TESS_NN_FORWARD);
-    if (is_column) tess_nn_count_column(setup, width, false);
+    if (is_row) tess_nn_count_row(setup, width, TESS_NN_FORWARD, false);
+    if (is_column) tess_nn_count_column(setup, width, false, false);
     return TESS_OK;
 }
 

@@ -45,14 +45,16 @@ static tess_status declare(void *state, const void *given, tess_layer_setup *set
 static tess_status activate(const mlp *layer, const tess_layer_pass *pass, bool backward) {
     const tess_tensor x = tess_nn_rows(pass, layer->block.projected);
     const tess_tensor y = tess_nn_rows(pass, layer->activated);
-    const tess_nn_activation_args args = {.dtype = x.dtype,
-                                          .function = layer->function,
-                                          .gated = layer->gated,
-                                          .backward = backward,
-                                          .tokens = pass->run->tokens,
-                                          .width = layer->activated.width,
-                                          .x = tess_nn_pitched(&x, 0),
-                                          .y = tess_nn_pitched(&y, 0)};
+    tess_nn_activation_args args = {.dtype = x.dtype,
+                                    .function = layer->function,
+                                    .gated = layer->gated,
+                                    .backward = backward,
+                                    .tokens = pass->run->tokens,
+                                    .width = layer->activated.width,
+                                    .x = tess_nn_pitched(&x, 0),
+                                    .y = tess_nn_pitched(&y, 0)};
+    args.value_unwanted = layer->block.row.float8 && !tess_nn_linear_reads_input(&layer->block.row);
+    TESS_TRY(tess_nn_watch(pass, backward ? &x : &y, &args.absmax));
     return pass->run->kernels->activation(pass->stream, &args);
 }
 

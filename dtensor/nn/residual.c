@@ -6,9 +6,9 @@ tess_status tess_residual_declare_column(tess_residual *block, tess_layer_setup 
                                          const tess_norm_opts *pre_norm, tess_nn_linear_spec spec) {
     block->alone = tess_nn_site_of(setup)->tp_size == 1;
     spec.inputs = setup->input_width;
+    spec.in_block = true;
     TESS_TRY(tess_nn_norm_declare(&block->pre_norm, setup, pre_norm));
     TESS_TRY(tess_nn_linear_declare(&block->column, setup, spec));
-    tess_nn_declared(setup, block->column.weight)->in_block = true;
     if (pre_norm) block->normed = tess_nn_reserve(setup, spec.inputs, 0);
     block->projected = tess_nn_reserve(setup, block->column.outputs, TESS_NN_SAVED | TESS_NN_SPLIT);
     return TESS_OK;
@@ -20,9 +20,10 @@ tess_status tess_residual_declare_row(tess_residual *block, tess_layer_setup *se
     if (!isfinite(scale)) return TESS_FAIL(TESS_ERR_ARGUMENT, "residual_scale is %g", scale);
     block->scale = scale ? scale : 1;
     spec.outputs = setup->input_width;
+    spec.in_block = true;
     TESS_TRY(tess_nn_linear_declare(&block->row, setup, spec));
-    tess_nn_declared(setup, block->row.weight)->in_block = true;
-    tess_nn_count_row(setup, spec.outputs, post_norm ? TESS_NN_FORWARD : TESS_NN_OUTPUT);
+    tess_nn_count_row(setup, spec.outputs, post_norm ? TESS_NN_FORWARD : TESS_NN_OUTPUT,
+                      block->row.float8);
     if (post_norm) block->branch = tess_nn_reserve(setup, spec.outputs, TESS_NN_SAVED);
     return tess_nn_norm_declare(&block->post_norm, setup, post_norm);
 }
@@ -45,6 +46,7 @@ static tess_status normalise(const tess_residual *block, const tess_layer_pass *
         tess_nn_norm_of(&block->pre_norm, pass, tess_nn_pitched(&pass->input, 0));
     args.y = tess_nn_pitched(&normed, 0);
     if (copy) args.copy = tess_nn_pitched(&pass->output, 0);
+    if (!pass->grads) TESS_TRY(tess_nn_watch(pass, &normed, &args.absmax));
     return pass->run->kernels->norm(pass->stream, &args);
 }
 
@@ -92,6 +94,7 @@ tess_status tess_residual_row_grad(const tess_residual *block, const tess_layer_
     args.dy = tess_nn_pitched(*grad, 0);
     args.dx = tess_nn_pitched(spare, 0);
     *grad = spare;
+    TESS_TRY(tess_nn_watch(pass, spare, &args.absmax));
     return pass->run->kernels->norm_backward(pass->stream, &args);
 }
 
@@ -101,7 +104,7 @@ tess_status tess_residual_row_grad(const tess_residual *block, const tess_layer_
 tess_status tess_residual_column_backward(const tess_residual *block, const tess_layer_pass *pass,
                                           const tess_tensor *grad) {
     const tess_tensor x = column_input(block, pass), *dx = &pass->input_grad;
-    const bool reads_x = block->column.trained || block->column.lora.count > 0;
+    const bool reads_x = tess_nn_linear_reads_input(&block->column);
     const bool weight_last =
         reads_x && block->pre_norm.present && (block->alone || !block->column.trained);
     if (reads_x && !weight_last) TESS_TRY(normalise(block, pass, false));
@@ -113,6 +116,7 @@ tess_status tess_residual_column_backward(const tess_residual *block, const tess
     args.dy = args.dx = tess_nn_pitched(dx, 0);
     args.residual = tess_nn_pitched(&pass->output_grad, 0);
     if (weight_last) args.y = tess_nn_pitched(&x, 0);
+    TESS_TRY(tess_nn_watch(pass, dx, &args.absmax));
     TESS_TRY(pass->run->kernels->norm_backward(pass->stream, &args));
     return weight_last ? tess_nn_linear_backward(&block->column, pass, &x, grad, NULL, 0) : TESS_OK;
 }

@@ -29,7 +29,8 @@ tess_status tess_residual_row(const tess_residual *block, const tess_layer_pass 
 
 /* Whether tess_residual_row reads its argument. */
 static inline bool tess_residual_runs_row(const tess_residual *block, const tess_layer_pass *pass) {
-    return !pass->saved_only || block->post_norm.present || block->row.lora.count > 0;
+    return !pass->saved_only || block->post_norm.present || block->row.lora.count > 0 ||
+           block->row.saves_input;
 }
 
 /* Backward: sets *grad to the gradient of the row layer's output, valid until the next call. */

@@ -173,6 +173,35 @@ typedef struct tess_cross_entropy_args {
     bool accumulate; /* of the loss */
 } tess_cross_entropy_args;
 
+/* cuBLASLt wants rows of 8-bit floats to start on a multiple of this. */
+#define TESS_FLOAT8_ROW_BYTES 16
+
+static inline int64_t tess_float8_stride(int64_t width) {
+    return (width + TESS_FLOAT8_ROW_BYTES - 1) / TESS_FLOAT8_ROW_BYTES * TESS_FLOAT8_ROW_BYTES;
+}
+
+/* `src` is [rows, width], and `dtype` e4m3 or e5m2.
+ * absmax:     raises *absmax as tess_op_absmax does.
+ * quantize:   writes tess_op_quantize's codes to `dst` and `transposed`, and its scale to *scale;
+ *             each may be NULL. A `src` of `dtype` holds the codes already.
+ * dequantize: dst = *scale * src, from codes to bf16. */
+typedef struct tess_float8_args {
+    const void *src;
+    void *dst;
+    tess_dtype src_dtype, dtype;
+    int64_t rows, width, src_stride, dst_stride;
+    uint8_t *transposed; /* [width, tess_float8_stride(rows)] on 16 bytes, padded with zeros */
+    float *absmax, *scale;
+} tess_float8_args;
+
+/* c (+)= (*a_scale * a) (*b_scale * b), where `b` is transposed and `a` is not. They are codes, of
+ * which at most one is e5m2, and `c` is f32 or bf16. Row strides are given, and alpha is not. */
+typedef struct tess_float8_gemm {
+    tess_gemm gemm;
+    const float *a_scale, *b_scale; /* on 16 bytes */
+    bool fast;                      /* sums may keep fewer bits than f32 has */
+} tess_float8_gemm;
+
 typedef struct tess_kernel_ops {
     /* The defaults of `gemm` are filled in, and m, n, k and batch are positive. */
     tess_status (*gemm)(tess_stream *stream, const tess_gemm *gemm);
@@ -191,6 +220,11 @@ typedef struct tess_kernel_ops {
     tess_status (*count_targets)(tess_stream *stream, const tess_count_args *args);
     tess_status (*softmax_stats)(tess_stream *stream, const tess_cross_entropy_args *args);
     tess_status (*cross_entropy)(tess_stream *stream, const tess_cross_entropy_args *args);
+    tess_status (*absmax)(tess_stream *stream, const tess_float8_args *args);
+    tess_status (*quantize)(tess_stream *stream, const tess_float8_args *args);
+    tess_status (*dequantize)(tess_stream *stream, const tess_float8_args *args);
+    /* One product with positive sizes. Sets *done unless it refuses them. May be NULL. */
+    tess_status (*float8_gemm)(tess_stream *stream, const tess_float8_gemm *product, bool *done);
 } tess_kernel_ops;
 
 /* The kernels for data in `memory`: the back end's for device memory, and otherwise the CPU's,

@@ -85,6 +85,35 @@ tess_status tess_op_copy_box(tess_stream *stream, void *dst, tess_dtype dst_dtyp
     return kernels_of(stream)->copy(stream, &args);
 }
 
+static tess_status check_unrounded(const tess_stream *stream, const tess_float8_args *args) {
+    TESS_TRY(check_stream(stream));
+    TESS_TRY(check_buffer(args->absmax, TESS_F32, 1, "absmax"));
+    TESS_TRY(check_buffer(args->src, args->src_dtype, args->width, "the source"));
+    if (args->src_dtype == TESS_F32 || args->src_dtype == TESS_BF16) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_ARGUMENT, "fp8 is made from f32 or bf16, not from %s",
+                     tess_dtype_name(args->src_dtype));
+}
+
+tess_status tess_op_absmax(tess_stream *stream, float *absmax, const void *src, tess_dtype dtype,
+                           int64_t numel) {
+    tess_float8_args args = {.src = src, .src_dtype = dtype, .rows = 1, .width = numel};
+    args.absmax = absmax;
+    TESS_TRY(check_unrounded(stream, &args));
+    return kernels_of(stream)->absmax(stream, &args);
+}
+
+tess_status tess_op_quantize(tess_stream *stream, void *dst, tess_dtype dst_dtype, const void *src,
+                             tess_dtype src_dtype, int64_t numel, const float *absmax) {
+    const tess_float8_args args = {
+        src, dst, src_dtype, dst_dtype, 1, numel, .absmax = (float *)absmax};
+    TESS_TRY(check_unrounded(stream, &args));
+    TESS_TRY(check_buffer(dst, dst_dtype, numel, "the destination"));
+    if (dst_dtype != TESS_F8_E4M3 && dst_dtype != TESS_F8_E5M2) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "%s is no 8-bit float", tess_dtype_name(dst_dtype));
+    }
+    return kernels_of(stream)->quantize(stream, &args);
+}
+
 /* Checks an operand of `rows` x `columns`, and fills in its row stride. */
 static tess_status check_matrix(tess_matrix *matrix, const char *name, int64_t rows,
                                 int64_t columns) {

@@ -252,6 +252,16 @@ tess_status tess_dtensor_bind(tess_dtensor *dtensor, void *data) {
     return TESS_OK;
 }
 
+tess_status tess_dtensor_bind_absmax(tess_dtensor *dtensor, const float *absmax) {
+    TESS_REQUIRE(dtensor);
+    if (dtensor->local.dtype != TESS_F8_E4M3) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "only an e4m3 DTensor has a scale, and this one is %s",
+                         tess_dtype_name(dtensor->local.dtype));
+    }
+    dtensor->absmax = absmax;
+    return TESS_OK;
+}
+
 tess_dtensor *tess_dtensor_retain(tess_dtensor *dtensor) {
     if (dtensor) dtensor->references++;
     return dtensor;

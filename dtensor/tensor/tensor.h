@@ -21,6 +21,7 @@ struct tess_dtensor {
     bool partial_grads;
     bool transposed; /* a linear layer's weight that is [in, out] */
     bool owns_storage;
+    const float *absmax; /* of what e4m3 elements stand for; may be NULL */
 
     tess_part *parts;
     tess_piece *pieces;

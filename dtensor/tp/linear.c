@@ -19,7 +19,8 @@ static tess_status multiply(const layer *l, tess_gemm gemm) {
     gemm.struct_size = sizeof gemm;
     tess_stream *stream = l->tp->stream;
     if (l->communicates) tess_trace_mark(stream, "product", NULL);
-    const tess_status status = tess_op_gemm(stream, &gemm);
+    const tess_status status =
+        l->float8 ? tess_linear_float8_multiply(l, &gemm) : tess_op_gemm(stream, &gemm);
     if (l->communicates) tess_trace_mark(stream, NULL, NULL);
     return status;
 }
@@ -40,7 +41,7 @@ size_t tess_tp_linear_workspace_bytes(tess_device device, const tess_tensor *mat
 static tess_rows staged(const layer *l, tess_rows rows) {
     const size_t bytes =
         staging_bytes(tess_context_device(tess_stream_context(l->tp->stream)), rows);
-    if (!l->args.padded || bytes == 0 || bytes > l->args.workspace_bytes) return rows;
+    if (!l->args.padded || l->float8 || bytes == 0 || bytes > l->args.workspace_bytes) return rows;
     rows.data = l->args.workspace;
     return tess_rows_padded(rows);
 }
@@ -85,7 +86,7 @@ static tess_status open_product(const layer *l, tess_linear_pass pass, product *
     const tess_rows weight = staged(l, l->weight);
     *out = (product){{forward ? l->input : l->output_grad, false},
                      {to->rows, false},
-                     matrix_of(weight, forward != l->transposed),
+                     matrix_of(weight, l->float8 || forward != l->transposed),
                      to->add};
     return copy_rows(l, l->tp->stream, weight, l->weight, false);
 }
@@ -135,6 +136,7 @@ static tess_status add_bias(const layer *l) {
 }
 
 static tess_status weight_grad(const layer *l, tess_rows dy, tess_rows x) {
+    if (l->float8) return tess_linear_float8_weight_grad(l, dy, x);
     const result *dw = &l->weight_grad;
     const tess_rows to = staged(l, dw->rows);
     /* Adding a staged product afterwards saves a pass, but would round 16 bits twice. */
@@ -151,14 +153,17 @@ static tess_status weight_grad(const layer *l, tess_rows dy, tess_rows x) {
     return copy_rows(l, l->tp->stream, dw->rows, to, add_after);
 }
 
-/* Both operands hold every token, in order. */
-static tess_status param_grads(const layer *l, tess_rows dy, tess_rows x) {
+static tess_status bias_grad(const layer *l, tess_rows dy) {
     const result *db = &l->bias_grad;
-    if (l->weight_grad.wanted) TESS_TRY(weight_grad(l, dy, x));
-    if (!db->wanted) return TESS_OK;
     const tess_bias_args args = {dy.data,  db->rows.data, dy.dtype, db->rows.dtype,
                                  dy.count, dy.width,      db->add,  dy.padding};
     return tess_tp_kernels(l->tp)->bias_backward(l->tp->stream, &args);
+}
+
+/* Both operands hold every token, in order. */
+static tess_status param_grads(const layer *l, tess_rows dy, tess_rows x) {
+    if (l->weight_grad.wanted) TESS_TRY(weight_grad(l, dy, x));
+    return l->bias_grad.wanted ? bias_grad(l, dy) : TESS_OK;
 }
 
 /* A backward pass in which no result needs other ranks. */
@@ -232,9 +237,9 @@ static tess_status multiply_and_sum(const layer *l, tess_linear_pass pass, bool 
 }
 
 static tess_status column_forward(const layer *l) {
-    const bool gathers = l->communicates && l->tp->scattered;
-    TESS_TRY(gathers ? gather_and_multiply(l, TESS_LINEAR_FORWARD, false)
-                     : multiply_locally(l, TESS_LINEAR_FORWARD));
+    TESS_TRY(tess_linear_gathers(l, TESS_LINEAR_FORWARD)
+                 ? gather_and_multiply(l, TESS_LINEAR_FORWARD, false)
+                 : multiply_locally(l, TESS_LINEAR_FORWARD));
     return add_bias(l);
 }
 
@@ -257,6 +262,7 @@ static tess_status column_backward(const layer *l) {
 }
 
 static tess_status row_forward(const layer *l) {
+    if (!l->output.wanted) return TESS_OK;
     TESS_TRY(l->communicates ? multiply_and_sum(l, TESS_LINEAR_FORWARD, false)
                              : multiply_locally(l, TESS_LINEAR_FORWARD));
     /* Of the ranks' partial sums, one carries the bias. */
@@ -266,7 +272,7 @@ static tess_status row_forward(const layer *l) {
 static tess_status row_backward(const layer *l) {
     const tess_tp *tp = l->tp;
     tess_rows dy = l->output_grad;
-    if (!l->communicates || !tp->scattered) return local_backward(l);
+    if (!tess_linear_gathers(l, TESS_LINEAR_BACKWARD)) return local_backward(l);
     if (l->input_grad.wanted) {
         const bool keep = l->keeps_gathered || l->weight_grad.wanted || l->bias_grad.wanted;
         TESS_TRY(gather_and_multiply(l, TESS_LINEAR_BACKWARD, keep));
@@ -278,8 +284,23 @@ static tess_status row_backward(const layer *l) {
     return param_grads(l, dy, l->input);
 }
 
+/* The bias's gradient comes first, from the output's before that is rounded. */
+static tess_status round_to_float8(layer *l) {
+    if (l->pass == TESS_LINEAR_FORWARD) return tess_linear_float8_forward(l);
+    if (l->bias_grad.wanted) {
+        tess_rows dy = l->output_grad;
+        if (tess_linear_gathers(l, TESS_LINEAR_BACKWARD)) {
+            TESS_TRY(tess_tp_gather_rows(l->tp, l->tp->stream, dy, l->tokens, &dy));
+        }
+        TESS_TRY(bias_grad(l, dy));
+        l->bias_grad.wanted = false;
+    }
+    return tess_linear_float8_backward(l);
+}
+
 /* The side stream takes the caller's range, so that traces and time-outs name the layer. */
-static tess_status run(const layer *l, tess_status (*pass)(const layer *)) {
+static tess_status run(layer *l, tess_status (*pass)(const layer *)) {
+    if (l->float8) TESS_TRY(round_to_float8(l));
     const tess_range range = tess_stream_range(l->tp->stream);
     if (!l->communicates || !range.phase) return pass(l);
     tess_stream_range_begin(l->tp->side_stream, range.phase, range.subject);

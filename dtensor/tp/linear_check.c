@@ -23,6 +23,7 @@ static tess_status open_layer(layer *l, tess_tp *tp, const tess_tp_linear *args,
     }
     const tess_tensor *weight = &l->args.weight->local;
     l->dtype = weight->dtype;
+    l->float8 = weight->dtype == TESS_F8_E4M3;
     l->communicates = !l->args.local && tp->size > 1;
     l->transposed = l->args.weight->transposed;
     l->outputs = weight->shape.dims[l->transposed];
@@ -53,7 +54,52 @@ static tess_status check_param(layer *l, const tess_dtensor *param, int64_t coun
 
 static tess_status check_weight(layer *l) {
     const int64_t *dims = l->args.weight->local.shape.dims;
-    return check_param(l, l->args.weight, dims[0], dims[1], "weight", &l->weight);
+    if (!l->float8) return check_param(l, l->args.weight, dims[0], dims[1], "weight", &l->weight);
+    const tess_dtensor *weight = l->args.weight;
+    TESS_TRY(tess_dtensor_check_storage(weight, "weight"));
+    if (!weight->absmax ||
+        !tess_device_reaches(tess_stream_context(l->tp->stream), weight->local.memory)) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "an e4m3 weight needs device memory, and a scale from "
+                                            "the float8 extension or tess_dtensor_bind_absmax");
+    }
+    l->weight = (tess_rows){weight->local.data, TESS_F8_E4M3, dims[0], dims[1], 0};
+    return use(l, l->weight, "weight", false);
+}
+
+/* An e4m3 weight leaves the type to the pass's operand. */
+static tess_status choose_dtype(layer *l) {
+    const tess_tensor *operand =
+        l->pass == TESS_LINEAR_FORWARD ? l->args.input : l->args.output_grad;
+    if (!l->float8 && (l->args.saved || l->args.absmax)) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "`saved` and `absmax` are for an e4m3 weight");
+    }
+    if (!l->float8 || !operand) return TESS_OK;
+    l->dtype = operand->dtype;
+    if (l->dtype == TESS_F32 || l->dtype == TESS_BF16) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_ARGUMENT, "an e4m3 weight takes f32 or bf16 activations, not %s",
+                     tess_dtype_name(l->dtype));
+}
+
+static tess_status check_float8_room(layer *l) {
+    const size_t needed = tess_tp_float8_workspace_bytes(l->tokens, l->inputs, l->outputs);
+    if (l->args.workspace_bytes < needed) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT,
+                         "an e4m3 weight needs a workspace of %zu bytes, and this one has %zu",
+                         needed, l->args.workspace_bytes);
+    }
+    const tess_rows codes = {NULL, TESS_F8_E4M3, 0, l->is_column ? l->inputs : l->outputs, 0};
+    if (tess_linear_gathers(l, TESS_LINEAR_FORWARD) || tess_linear_gathers(l, l->pass)) {
+        TESS_TRY(tess_tp_check_room(l->tp, tess_rows_padded(codes), l->tokens, "an operand"));
+    }
+    if (!l->args.saved) return TESS_OK;
+    if ((uintptr_t)l->args.saved % TESS_ROW_ALIGNMENT_BYTES != 0) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "`saved` is not on 16 bytes");
+    }
+    const int64_t rows = tess_linear_gathers(l, TESS_LINEAR_FORWARD)
+                             ? tess_tp_tokens(l->tp, l->tokens, NULL)
+                             : l->tokens;
+    const int64_t bytes = (int64_t)tess_tp_float8_saved_bytes(rows, l->inputs);
+    return use(l, (tess_rows){l->args.saved, TESS_U8, 1, bytes, 0}, "saved", true);
 }
 
 static tess_status check_workspace(layer *l) {
@@ -105,8 +151,9 @@ static tess_status check_operand(layer *l, const tess_tensor *tensor, side on, c
                                  tess_rows *out) {
     TESS_TRY(check_activation(l, tensor, on, what, out));
     if (out->dtype == l->dtype) return use(l, *out, what, false);
-    return TESS_FAIL(TESS_ERR_ARGUMENT, "%s is %s, but the weight is %s", what,
-                     tess_dtype_name(out->dtype), tess_dtype_name(l->dtype));
+    return TESS_FAIL(TESS_ERR_ARGUMENT, "%s is %s, but the %s is %s", what,
+                     tess_dtype_name(out->dtype), l->float8 ? "output_grad" : "weight",
+                     tess_dtype_name(l->dtype));
 }
 
 static tess_status accept_result(layer *l, tess_tp_result given, const char *what, result *out) {
@@ -115,8 +162,9 @@ static tess_status accept_result(layer *l, tess_tp_result given, const char *wha
     out->wanted = true;
     out->add = given.add != 0;
     if (out->rows.dtype == l->dtype || out->rows.dtype == TESS_F32) return TESS_OK;
-    return TESS_FAIL(TESS_ERR_ARGUMENT, "%s is %s, expected f32 or the weight's %s", what,
-                     tess_dtype_name(out->rows.dtype), tess_dtype_name(l->dtype));
+    return TESS_FAIL(TESS_ERR_ARGUMENT, "%s is %s, expected f32 or the %s's %s", what,
+                     tess_dtype_name(out->rows.dtype), l->float8 ? "operand" : "weight",
+                     tess_dtype_name(l->dtype));
 }
 
 static tess_status check_result(layer *l, tess_tp_result given, side on, const char *what,
@@ -139,7 +187,7 @@ static tess_status check_forward(layer *l) {
     if (args->bias) TESS_TRY(check_bias_cut(l));
     if (l->is_column) TESS_TRY(check_result(l, args->output, OUTPUT_SIDE, "output", &l->output));
     TESS_TRY(check_operand(l, args->input, INPUT_SIDE, "input", &l->input));
-    if (l->is_column) return TESS_OK;
+    if (l->is_column || (args->saved && !args->output.tensor)) return TESS_OK;
     return check_result(l, args->output, OUTPUT_SIDE, "output", &l->output);
 }
 
@@ -153,7 +201,7 @@ static tess_status check_backward(layer *l) {
         TESS_TRY(check_result(l, args->input_grad, INPUT_SIDE, "input_grad", &l->input_grad));
     }
     /* Without input_grad, only the input tells a row layer how many tokens there are. */
-    if (args->weight_grad.tensor || l->tokens == TESS_ANY_SIZE) {
+    if ((args->weight_grad.tensor && !args->saved) || l->tokens == TESS_ANY_SIZE) {
         TESS_TRY(check_operand(l, args->input, INPUT_SIDE, "input", &l->input));
     }
     if (!l->is_column) {
@@ -168,9 +216,12 @@ static tess_status check_backward(layer *l) {
 tess_status tess_linear_check(tess_linear_call *l, tess_tp *tp, const tess_tp_linear *args,
                               tess_tp_style style, tess_linear_pass pass, const char *function) {
     tess_status status = open_layer(l, tp, args, style == TESS_TP_COLUMN);
+    l->pass = pass;
+    if (status == TESS_OK) status = choose_dtype(l);
     if (status == TESS_OK) status = check_workspace(l);
     if (status == TESS_OK)
         status = pass == TESS_LINEAR_FORWARD ? check_forward(l) : check_backward(l);
+    if (status == TESS_OK && l->float8) status = check_float8_room(l);
     if (status != TESS_OK) tess_error_wrap(status, "%s", function);
     return status;
 }

@@ -105,7 +105,7 @@ static tess_status print_ranks(const llama_options *o, const llama_network *netw
     TRY(estimate_rank(o, network, 0, &row));
     if (!o->json) {
         printf("%s in %s on replicate %lld x dp %lld x tp %lld, %lld x %lld tokens a step\n",
-               llama_format_params(row.param_numel).text, tess_dtype_name(llama_compute_dtype(o)),
+               llama_format_params(row.param_numel).text, llama_dtype_name(o),
                (long long)o->replicate, (long long)o->dp, (long long)o->tp, (long long)o->batch,
                (long long)o->seq);
     }

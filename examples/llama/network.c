@@ -3,6 +3,7 @@
 #include "common.h"
 
 #include <stdlib.h>
+#include <tessera/float8.h>
 #include <tessera/nf4.h>
 
 /* TP talks the most, so it is the innermost axis: its ranks are neighbours on one host. */
@@ -104,6 +105,7 @@ tess_status llama_network_create(llama_network *n, const llama_config *c, const 
                                                .sequence_parallel = o->sequence_parallel,
                                                .recompute = o->recompute, .documents = o->pack,
                                                .fast_attention = o->fast_attention);
+    if (o->dtype == LLAMA_FP8) TRY(tess_float8_create(&n->opts.linear_extension));
     n->opts.frozen = o->freeze;
     n->opts.lora_rank = o->lora;
     n->opts.lora_alpha = o->lora_alpha;

@@ -37,7 +37,7 @@ static const flag flags[] = {
     {"clip", REAL, AT(clip), "X", "1", "the largest gradient norm; 0 never clips"},
     {"max-skipped", WHOLE, AT(max_skipped), "N", "20",
      "fail if N updates in a row are skipped; 0 never fails"},
-    {"dtype", CHOICE, AT(dtype), "f32|bf16", "f32", "of compute; master weights stay f32"},
+    {"dtype", CHOICE, AT(dtype), "f32|bf16|fp8", "f32", "of compute; master weights stay f32"},
     {"device", CHOICE, AT(device), "cpu|cuda", "cpu", "the back end"},
     {"fast-attention", SWITCH, AT(fast_attention), "", NULL,
      "on CUDA, a faster backward that does not repeat bit for bit"},
@@ -101,6 +101,9 @@ static tess_status check_stored_flags(const llama_options *o) {
         return USAGE("--lora-alpha, --lora-targets and --adapter need --lora");
     }
     if (!o->lora && o->base_dtype != LLAMA_BASE_AUTO) return USAGE("--base-dtype needs --lora");
+    if (o->dtype == LLAMA_FP8 && o->base_dtype == LLAMA_BASE_NF4) {
+        return USAGE("--dtype fp8 and --base-dtype nf4 would both quantise the blocks' weights");
+    }
     if (o->beta1 >= 1 || o->beta2 >= 1) return USAGE("--beta1 and --beta2 must be below 1");
     if (o->min_lr > o->lr) return USAGE("--min-lr is above --lr");
     if (o->decay_steps && o->decay_steps <= o->warmup) {

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <tessera/base.h>
 
-enum { LLAMA_F32, LLAMA_BF16 };
+enum { LLAMA_F32, LLAMA_BF16, LLAMA_FP8 };
 enum { LLAMA_BASE_AUTO, LLAMA_BASE_F32, LLAMA_BASE_BF16, LLAMA_BASE_NF4 };
 enum { LLAMA_ADAMW, LLAMA_MUON };
 enum { LLAMA_CPU, LLAMA_CUDA };
@@ -47,7 +47,11 @@ tess_status llama_options_restore(llama_options *options, const json_t *stored);
 void llama_options_help(FILE *out);
 
 static inline tess_dtype llama_compute_dtype(const llama_options *options) {
-    return options->dtype == LLAMA_BF16 ? TESS_BF16 : TESS_F32;
+    return options->dtype == LLAMA_F32 ? TESS_F32 : TESS_BF16;
+}
+
+static inline const char *llama_dtype_name(const llama_options *options) {
+    return options->dtype == LLAMA_FP8 ? "fp8" : tess_dtype_name(llama_compute_dtype(options));
 }
 
 #endif

@@ -176,7 +176,7 @@ void llama_report_start(const llama_trainer *t) {
     report_packing(t, &t->val_samples);
     if (o->json) return;
     llama_note(t, "%s in %s on replicate %lld x dp %lld x tp %lld; %s; attention: %s",
-               llama_format_params(info.param_numel).text, tess_dtype_name(llama_compute_dtype(o)),
+               llama_format_params(info.param_numel).text, llama_dtype_name(o),
                (long long)o->replicate, (long long)o->dp, (long long)o->tp,
                tess_context_describe(t->context), info.attention);
     if (info.trained_numel < info.param_numel) {

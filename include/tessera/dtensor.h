@@ -39,6 +39,10 @@ TESS_API tess_status tess_dtensor_from_local(tess_mesh *mesh, const tess_layout 
  * nothing. Work that is already enqueued keeps the old pointer. */
 TESS_API tess_status tess_dtensor_bind(tess_dtensor *dtensor, void *data);
 
+/* Says that an e4m3 DTensor holds what tess_op_quantize makes with `absmax`, which is in device
+ * memory and borrowed. Only linear layers apply that scale. */
+TESS_API tess_status tess_dtensor_bind_absmax(tess_dtensor *dtensor, const float *absmax);
+
 /* Adds a reference, to be dropped by tess_dtensor_release, and returns `dtensor`. */
 TESS_API tess_dtensor *tess_dtensor_retain(tess_dtensor *dtensor);
 

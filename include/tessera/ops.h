@@ -38,6 +38,16 @@ TESS_API tess_status tess_op_copy_box(tess_stream *stream, void *dst, tess_dtype
                                       const tess_box *dst_box, const void *src,
                                       tess_dtype src_dtype, const tess_box *src_box);
 
+/* Raises *absmax to the largest magnitude in `src`, which is f32 or bf16. NaN does not count. */
+TESS_API tess_status tess_op_absmax(tess_stream *stream, float *absmax, const void *src,
+                                    tess_dtype dtype, int64_t numel);
+
+/* dst[i] = src[i] / scale, from f32 or bf16 to the nearest e4m3 or e5m2. The scale is the least
+ * power of two, from 2^-60 on, that brings *absmax into range; NaN if *absmax is not finite. */
+TESS_API tess_status tess_op_quantize(tess_stream *stream, void *dst, tess_dtype dst_dtype,
+                                      const void *src, tess_dtype src_dtype, int64_t numel,
+                                      const float *absmax);
+
 /* One row-major operand of a product. */
 typedef struct tess_matrix {
     void *data;

@@ -9,6 +9,7 @@
 #include <tessera/dtensor.h>
 #include <tessera/ext.h>
 #include <tessera/files.h>
+#include <tessera/float8.h>
 #include <tessera/fsdp.h>
 #include <tessera/group.h>
 #include <tessera/interop_cuda.h>

@@ -132,12 +132,24 @@ typedef struct tess_tp_linear {
      * is room for it. Device memory on 16 bytes, which means nothing between calls. */
     void *workspace;
     size_t workspace_bytes;
+
+    /* An e4m3 weight (float8.h) goes with f32 or bf16 activations, and needs the workspace. The
+     * products round the input to e4m3 and its gradient to e5m2, with one scale for what a rank
+     * multiplies. Only such a weight takes these two, in device memory: */
+    const float *absmax; /* if known: of this rank's `input`, or in backward its `output_grad` */
+    void *saved; /* on 16 bytes. Forward leaves the rounded input here, and backward then needs no
+                    `input` for weight_grad. A row layer's forward may have no output. */
 } tess_tp_linear;
 #define TESS_TP_LINEAR(...) TESS_SIZED(tess_tp_linear, __VA_ARGS__)
 
 /* The room that a local weight or weight gradient takes in that workspace; a call uses the larger
  * of its two. It is 0 on the CPU, and if every row starts on 16 bytes. `data` may be NULL. */
 TESS_API size_t tess_tp_linear_workspace_bytes(tess_device device, const tess_tensor *matrix);
+
+/* The sizes for an e4m3 weight: of the workspace, for all tokens and this rank's features, and of
+ * `saved`, for this rank's `input`. */
+TESS_API size_t tess_tp_float8_workspace_bytes(int64_t tokens, int64_t inputs, int64_t outputs);
+TESS_API size_t tess_tp_float8_saved_bytes(int64_t rows, int64_t inputs);
 
 /* A layer of style COLUMN or VOCABULARY: residual input, sharded output. */
 TESS_API tess_status tess_tp_column_forward(tess_tp *tp, const tess_tp_linear *args);

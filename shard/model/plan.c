@@ -1,6 +1,7 @@
 #include "shard/model/plan.h"
 
 #include "dtensor/nn/lora.h"
+#include "ext/form.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -64,6 +65,18 @@ static tess_status read_axes(tess_model_plan *plan, const tess_model_place *plac
     return TESS_FAIL(TESS_ERR_ARGUMENT, "there is no TP rank %d", place->tp_rank);
 }
 
+static tess_status gathered_dtype(const tess_nn_site *site, const tess_nn_param *param,
+                                  tess_dtype *out) {
+    const tess_model_plan *plan =
+        (const void *)((const char *)site - offsetof(tess_model_plan, site));
+    tess_ext_form form = {.shape = tess_tp_plan_layout(param->plan, 0)->shape,
+                          .frozen = param->frozen,
+                          .compute_dtype = plan->opts.dtype};
+    TESS_TRY(tess_ext_describe(plan->opts.linear_extension, &form));
+    *out = form.compute_dtype;
+    return TESS_OK;
+}
+
 static tess_status open_site(tess_model_plan *plan, const tess_model_place *place) {
     const tess_model_opts *o = &plan->opts;
     tess_nn_site *site = &plan->site;
@@ -86,6 +99,7 @@ static tess_status open_site(tess_model_plan *plan, const tess_model_place *plac
     site->documents = o->documents;
     site->fast_attention = o->fast_attention;
     site->init_deviation = o->init_deviation;
+    site->gathered_dtype = gathered_dtype;
     site->lora_rank = o->lora_rank;
     site->lora_alpha = o->lora_alpha;
     TESS_TRY(tess_patterns_create(&site->frozen, o->frozen));
@@ -259,6 +273,7 @@ static void lay_out(tess_model_plan *plan, int64_t scratch_bytes) {
     plan->tokens = tess_nn_take(total, tess_model_token_bytes(plan));
     for (int i = 0; i < 2; i++) plan->grads[i] = tess_nn_take(total, largest);
     plan->scratch = tess_nn_take(total, scratch_bytes);
+    plan->absmax = tess_nn_take(total, plan->site.float8 * (int64_t)sizeof(float));
     plan->workspace = tess_nn_take(total, plan->site.workspace_bytes);
 }
 

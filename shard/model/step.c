@@ -179,6 +179,9 @@ static tess_status call_layer(const micro_batch *b, int32_t index, layer_call ca
     }
     const tess_status status =
         (call == BACKWARD ? layer->ops.backward : layer->ops.forward)(layer->state, &pass);
+    /* Only what is known of the input's gradient holds for the next layer. */
+    tess_nn_measured *measured = b->run.measured;
+    if (measured && measured->of != pass.input_grad.data) measured->of = NULL;
     return status == TESS_OK ? TESS_OK : tess_error_wrap(status, "layer %d", index);
 }
 
@@ -230,6 +233,8 @@ static tess_status run_step(tess_model *m, const tess_batch *given, tess_nn_run 
     run.scattered = plan->site.sequence_parallel && plan->site.tp_size > 1;
     run.workspace = m->arena + plan->workspace;
     run.workspace_bytes = (size_t)plan->site.workspace_bytes;
+    tess_nn_measured measured = {(float *)(m->arena + plan->absmax), NULL};
+    run.measured = plan->site.float8 ? &measured : NULL;
     run.loss = run.mode == TESS_NN_PREDICT ? NULL : m->loss;
     const tess_tensor targets = {token_array(m, m->arena + plan->tokens, TESS_MODEL_TARGETS),
                                  TESS_I32, TESS_MEMORY_DEVICE,

@@ -37,3 +37,14 @@ endforeach()
 tess_add_suite(backend_huge SOURCES huge.c RANKS 2 LABELS slow)
 tess_add_test(backend_huge.mpi.2 RANKS 2 LABELS slow ENV TESSERA_SHM=0
               COMMAND $<TARGET_FILE:test_backend_huge>)
+
+tess_add_suite(float8_kernels SOURCES float8.c buffers.c RANKS 1 STANDIN_RANKS 1)
+if(TARGET tessera_standin)
+  # The stand-in is an sm_80 by default, which emulates every product.
+  foreach(case "sm_89;STANDIN_SM=89" "refused;STANDIN_SM=89;STANDIN_FLOAT8=0")
+    list(POP_FRONT case name)
+    tess_add_test(float8_kernels.standin.${name} LABELS standin
+                  ENV ${case} TESSERA_TEST_DEVICE=cuda TESSERA_TEST_FILTER=products_*
+                  COMMAND $<TARGET_FILE:test_float8_kernels_standin>)
+  endforeach()
+endif()

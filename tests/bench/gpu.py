@@ -1,6 +1,6 @@
-"""A bf16 training step on one GPU, against compiled PyTorch.
+"""A training step on one GPU, against compiled PyTorch in bf16.
 
-    python gpu.py TESSERA_LLAMA 291M|1B|3B [--odd] [--alone] [--profiler kernel_times.so]
+    python gpu.py TESSERA_LLAMA 291M|1B|3B [--dtype fp8] [--odd] [--alone] [--profiler LIBRARY]
 
 Weights are random, and Tessera's tokens follow Zipf's law. A time is the median of 10 steps after
 5. The last line of the output sums it up.
@@ -128,6 +128,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", type=Path)
     parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("--dtype", choices=("bf16", "fp8"), default="bf16")
     parser.add_argument("--odd", action="store_true", help="compare with odd sizes instead")
     parser.add_argument("--alone", action="store_true", help="leave PyTorch out")
     parser.add_argument("--profiler", help="the library that prints a step's time by kernel")
@@ -136,7 +137,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         trainer = [args.program, "--model", folder, "--data", folder / "tokens.bin", "--json"]
-        trainer += ["--device", args.device, "--dtype", "bf16"]
+        trainer += ["--device", args.device, "--dtype", args.dtype]
         if args.odd:
             print(odd_sizes(trainer, folder, SHAPES[args.shape]))
         else:

@@ -29,6 +29,15 @@ add_dependencies(tess_test_nf4 test_nf4_module)
 tess_add_suite(nf4 SOURCES nf4.c LIBRARIES tess_test_nf4 RANKS 1 6 DELAYED_RANKS 4 STANDIN_RANKS 2)
 set_property(TEST nf4.6 APPEND PROPERTY LABELS slow)
 
+add_library(test_float8_module MODULE ${PROJECT_SOURCE_DIR}/ext/float8/module.c
+                                      ${PROJECT_SOURCE_DIR}/ext/float8/float8.c)
+target_include_directories(test_float8_module PRIVATE ${PROJECT_SOURCE_DIR}/include)
+tess_add_suite(ext_float8 SOURCES float8.c LIBRARIES tess_dtensor_test_support tess_test_plugin
+               RANKS 2 4 STANDIN_RANKS 2)
+target_compile_definitions(test_ext_float8_objects
+                           PRIVATE FLOAT8_LIBRARY="$<TARGET_FILE:test_float8_module>")
+add_dependencies(tess_test_plugin test_float8_module)
+
 if(NOT TESSERA_EXAMPLES)
   return()
 endif()

@@ -212,6 +212,10 @@ sanitizer_checks() {
     sanitize racecheck "$1" --kernel-name kns=_GLOBAL__N_
 }
 
+float8_checks() {
+    trainer "fp8 loss on real text" 60 llama_float8 text
+}
+
 nccl_suite_checks() {
     for name in "${NCCL_SUITES[@]}"; do
         suite "$name" 2 100
@@ -221,6 +225,7 @@ nccl_suite_checks() {
 nccl_trainer_checks() {
     trainer "NCCL parity 2x2" 110 llama_parity meshes
     trainer "NCCL checkpoint round trip" 120 llama_resume round_trip
+    trainer "NCCL fp8 round trip" 60 llama_float8 round_trip
     trainer "NCCL masks and documents" 60 llama_datasets masks
 }
 
@@ -243,6 +248,7 @@ step_checks() {
     for shape in "${shapes[@]}"; do
         step "step $shape" "$shape" "${options[@]}"
     done
+    step "step ${shapes[-1]} in fp8" "${shapes[-1]}" --dtype fp8 "${options[@]}"
 }
 
 print_report() {
@@ -271,6 +277,7 @@ deadline=$ONE_RANK_DEADLINE
 parity_checks &
 one_rank_checks &
 layer_checks &
+float8_checks &
 for name in "${KERNEL_SUITES[@]}"; do
     sanitizer_checks "$name" &
 done

@@ -35,6 +35,13 @@ double largest_of(const buffer *b) {
     return largest;
 }
 
+/* `absmax` is exactly the largest magnitude that a kernel has written to `m`. */
+static void expect_absmax(const buffer *absmax, const matrix *m) {
+    buffer written = m->buffer;
+    written.values = buffer_read(&m->buffer);
+    EXPECT_BUFFER(absmax, &(double){largest_of(&written)}, 0, 0);
+}
+
 #define EPS 0.0078125
 
 typedef struct norm_case {
@@ -148,10 +155,15 @@ static void check_norm(variant v) {
         norm_case c = cases[i / 2];
         c.centred = i % 2 && c.width > 1;
         c.extras = (i + i / 2 + v.skewed) % 2;
-        const norm_data d = make_norm(v, c);
-        const tess_nn_norm_args backward = backward_of(&d, d.args);
+        norm_data d = make_norm(v, c);
+        tess_nn_norm_args backward = backward_of(&d, d.args);
+        const buffer of_y = buffer_of_one(TESS_F32, 0), of_dx = buffer_of_one(TESS_F32, 0);
+        d.args.absmax = of_y.data;
+        backward.absmax = of_dx.data;
         ALL_OK(v.kernels->norm(test_stream(), &d.args));
         ALL_OK(v.kernels->norm_backward(test_stream(), &backward));
+        expect_absmax(&of_y, &d.y);
+        expect_absmax(&of_dx, &d.dx);
         expect_norm(&d);
     }
 }
@@ -202,10 +214,15 @@ static void check_activation_case(variant v, tess_nn_activation_args args, doubl
     const matrix dy = matrix_of(v, args.tokens, args.width, 1);
     args.x = x.rows;
     args.y = y.rows;
+    const buffer of_y = buffer_of_one(TESS_F32, 0), of_dx = buffer_of_one(TESS_F32, 0);
+    args.absmax = of_y.data;
     ALL_OK(v.kernels->activation(test_stream(), &args));
     args.y = dy.rows;
     args.backward = true;
+    args.absmax = of_dx.data;
     ALL_OK(v.kernels->activation(test_stream(), &args));
+    expect_absmax(&of_y, &y);
+    expect_absmax(&of_dx, &x);
     for (int64_t i = 0; i < args.tokens * args.width; i++) {
         const int64_t token = i / args.width, column = i % args.width;
         double *input = matrix_at(&x, token, column), *grad = matrix_at(&dy, token, column);

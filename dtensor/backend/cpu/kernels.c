@@ -49,4 +49,7 @@ const tess_kernel_ops tess_cpu_kernels = {
     .count_targets = tess_cpu_count_targets,
     .softmax_stats = tess_cpu_softmax_stats,
     .cross_entropy = tess_cpu_cross_entropy,
+    .absmax = tess_cpu_absmax,
+    .quantize = tess_cpu_quantize,
+    .dequantize = tess_cpu_dequantize,
 };

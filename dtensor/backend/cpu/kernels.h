@@ -42,4 +42,11 @@ tess_status tess_cpu_count_targets(tess_stream *stream, const tess_count_args *a
 tess_status tess_cpu_softmax_stats(tess_stream *stream, const tess_cross_entropy_args *args);
 tess_status tess_cpu_cross_entropy(tess_stream *stream, const tess_cross_entropy_args *args);
 
+tess_status tess_cpu_absmax(tess_stream *stream, const tess_float8_args *args);
+tess_status tess_cpu_quantize(tess_stream *stream, const tess_float8_args *args);
+tess_status tess_cpu_dequantize(tess_stream *stream, const tess_float8_args *args);
+
+/* Raises a maximum that other threads raise too. */
+void tess_cpu_raise(float *absmax, float value);
+
 #endif

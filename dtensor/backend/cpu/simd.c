@@ -3,6 +3,7 @@
 
 #include "dtensor/backend/cpu/element.h"
 #include "dtensor/backend/philox.h"
+#include "dtensor/core/float8.h"
 #include "dtensor/core/util.h"
 
 /* Sums and maxima keep this many partial results, to hide the latency of the additions. The number
@@ -273,6 +274,39 @@ static void scaled_exp(float *dst, const float *src, int64_t numel, float shift,
     for (int64_t i = 0; i < numel; i++) dst[i] = factor * exp_nonpositive(src[i] - shift);
 }
 
+/* Magnitudes order like their bits, and a maximum of integers vectorises. */
+SPECIALISED float absmax_of(tess_dtype dtype, const void *data, int64_t numel) {
+    int32_t most = 0;
+#pragma omp simd reduction(max : most)
+    for (int64_t i = 0; i < numel; i++) {
+        const int32_t bits = (int32_t)(tess_f32_bits(load(data, dtype, i)) & 0x7FFFFFFFU);
+        const int32_t counted = bits > 0x7F800000 ? 0 : bits;
+        most = counted > most ? counted : most;
+    }
+    return tess_f32_from_bits((uint32_t)most);
+}
+
+static float absmax(const void *data, tess_dtype dtype, int64_t numel) {
+    return FOR_DTYPE(dtype, absmax_of, data, numel);
+}
+
+SPECIALISED void quantize_run(tess_dtype src_dtype, tess_dtype dtype, uint8_t *dst, const void *src,
+                              int64_t numel, float factor) {
+#pragma omp simd
+    for (int64_t i = 0; i < numel; i++) {
+        dst[i] = tess_float8_code(factor * load(src, src_dtype, i), dtype);
+    }
+}
+
+static void quantize(uint8_t *dst, tess_dtype dtype, const void *src, tess_dtype src_dtype,
+                     int64_t numel, float factor) {
+    if (dtype == TESS_F8_E4M3) {
+        FOR_DTYPE(src_dtype, quantize_run, TESS_F8_E4M3, dst, src, numel, factor);
+    } else {
+        FOR_DTYPE(src_dtype, quantize_run, TESS_F8_E5M2, dst, src, numel, factor);
+    }
+}
+
 const tess_simd TESS_ISA_NAME(tess_simd) = {
     .copy = copy,
     .reduce = reduce,
@@ -284,4 +318,6 @@ const tess_simd TESS_ISA_NAME(tess_simd) = {
     .max = max,
     .sum_exp = sum_exp,
     .scaled_exp = scaled_exp,
+    .absmax = absmax,
+    .quantize = quantize,
 };

@@ -37,6 +37,10 @@ typedef struct tess_simd {
      * `shift`, and `dst` may be `src`. */
     float (*sum_exp)(const float *data, int64_t numel, float shift);
     void (*scaled_exp)(float *dst, const float *src, int64_t numel, float shift, float factor);
+    /* Of f32 or bf16: the largest magnitude that is not NaN, and the codes of factor * src. */
+    float (*absmax)(const void *data, tess_dtype dtype, int64_t numel);
+    void (*quantize)(uint8_t *dst, tess_dtype dtype, const void *src, tess_dtype src_dtype,
+                     int64_t numel, float factor);
 } tess_simd;
 
 extern const tess_simd tess_simd_baseline, tess_simd_avx2, tess_simd_avx512;

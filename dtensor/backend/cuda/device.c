@@ -85,6 +85,7 @@ static tess_status inspect_gpu(tess_cuda *cuda) {
     TESS_CUDA_TRY(cuda, cudaDeviceGetStreamPriorityRange(&low_priority, &cuda->high_priority));
     cuda->multiprocessors = gpu.multiProcessorCount;
     cuda->max_blocks = gpu.multiProcessorCount * BLOCKS_PER_MULTIPROCESSOR;
+    cuda->multiplies_float8 = 10 * gpu.major + gpu.minor >= 89;
     cuda->cublas_workspace_bytes = (size_t)(gpu.major >= 9 ? 32 : 4) << 20; /* as cuBLAS advises */
 
     char nccl[48] = "";

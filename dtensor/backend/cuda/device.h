@@ -34,6 +34,7 @@ typedef struct tess_cuda {
     int device;
     int multiprocessors, max_blocks;
     int high_priority;
+    bool multiplies_float8;
     size_t cublas_workspace_bytes;
     tess_cublas cublas;
     tess_nccl nccl; /* loaded only in a job of several ranks */
@@ -117,6 +118,7 @@ void tess_cuda_tasks_free(tess_cuda *cuda);
 
 extern const tess_kernel_ops tess_cuda_kernels;
 tess_status tess_cuda_gemm(tess_stream *stream, const tess_gemm *gemm);
+tess_status tess_cuda_float8_gemm(tess_stream *stream, const tess_float8_gemm *product, bool *done);
 void tess_cuda_gemm_release(tess_stream *stream);
 
 /* comm.c, collectives.c */

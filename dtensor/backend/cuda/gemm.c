@@ -40,9 +40,22 @@ void tess_cuda_gemm_release(tess_stream *stream) {
     state->cublas_workspace = NULL;
 }
 
+static tess_status enter(tess_stream *stream) {
+    const tess_cuda_stream *state = stream->impl;
+    TESS_TRY(tess_cuda_enter(tess_cuda_of(stream)));
+    const tess_status status = state->cublas ? TESS_OK : create_handle(stream);
+    if (status == TESS_ERR_MEMORY) tess_cuda_gemm_release(stream);
+    return status;
+}
+
 static cudaDataType type_of(const tess_matrix *matrix) {
-    if (matrix->dtype == TESS_F32) return CUDA_R_32F;
-    return matrix->dtype == TESS_BF16 ? CUDA_R_16BF : CUDA_R_16F;
+    switch (matrix->dtype) {
+    case TESS_F32: return CUDA_R_32F;
+    case TESS_BF16: return CUDA_R_16BF;
+    case TESS_F8_E4M3: return CUDA_R_8F_E4M3;
+    case TESS_F8_E5M2: return CUDA_R_8F_E5M2;
+    default: return CUDA_R_16F;
+    }
 }
 
 static cublasOperation_t operation_of(const tess_matrix *matrix) {
@@ -82,9 +95,77 @@ tess_status tess_cuda_gemm(tess_stream *stream, const tess_gemm *gemm) {
     }
     tess_cuda *cuda = tess_cuda_of(stream);
     const tess_cuda_stream *state = stream->impl;
-    TESS_TRY(tess_cuda_enter(cuda));
-    const tess_status status = state->cublas ? TESS_OK : create_handle(stream);
-    if (status == TESS_ERR_MEMORY) tess_cuda_gemm_release(stream);
-    TESS_TRY(status);
+    TESS_TRY(enter(stream));
     return check(cuda, multiply(&cuda->cublas, state->cublas, gemm), "a matrix product");
+}
+
+/* The largest power of two, up to 256, on which all rows start. */
+static uint32_t alignment_of(const tess_matrix *matrix) {
+    const size_t row_bytes = (size_t)matrix->row_stride * tess_dtype_bytes(matrix->dtype);
+    return 1U << __builtin_ctzll((uintptr_t)matrix->data | row_bytes | 256U);
+}
+
+/* cuBLASLt's descriptors of c^T = b^T a^T. They are initialised in place, as its header's inline
+ * functions do it, so a product allocates nothing. */
+typedef struct lt_product {
+    cublasLtMatmulDescOpaque_t op;
+    cublasLtMatrixLayoutOpaque_t a, b, c;
+    cublasLtMatmulPreferenceOpaque_t wish;
+} lt_product;
+
+#define LT_TRY(function, ...)                                                                      \
+    TESS_TRY(check(cuda, cuda->cublas.cublasLt##function(__VA_ARGS__), "cublasLt" #function))
+#define SET(attribute, type, value)                                                                \
+    LT_TRY(MatmulDescSetAttribute, &lt->op, CUBLASLT_MATMUL_DESC_##attribute,                      \
+           (const void *)&(type){value}, sizeof(type))
+#define PREFER(attribute, type, value)                                                             \
+    LT_TRY(MatmulPreferenceSetAttribute, &lt->wish, CUBLASLT_MATMUL_PREF_##attribute,              \
+           &(type){value}, sizeof(type))
+
+static tess_status describe(tess_cuda *cuda, const tess_float8_gemm *product, lt_product *lt) {
+    const tess_gemm *g = &product->gemm;
+    const size_t bytes = sizeof lt->a;
+    LT_TRY(MatrixLayoutInit_internal, &lt->a, bytes, type_of(&g->a), g->k, g->m, g->a.row_stride);
+    LT_TRY(MatrixLayoutInit_internal, &lt->b, bytes, type_of(&g->b), g->k, g->n, g->b.row_stride);
+    LT_TRY(MatrixLayoutInit_internal, &lt->c, bytes, type_of(&g->c), g->n, g->m, g->c.row_stride);
+    LT_TRY(MatmulDescInit_internal, &lt->op, sizeof lt->op, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+    SET(TRANSA, int32_t, CUBLAS_OP_T);
+    SET(A_SCALE_POINTER, const float *, product->b_scale);
+    SET(B_SCALE_POINTER, const float *, product->a_scale);
+    SET(FAST_ACCUM, int8_t, product->fast);
+    LT_TRY(MatmulPreferenceInit_internal, &lt->wish, sizeof lt->wish);
+    PREFER(MAX_WORKSPACE_BYTES, uint64_t, cuda->cublas_workspace_bytes);
+    PREFER(REDUCTION_SCHEME_MASK, uint32_t, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+    PREFER(MIN_ALIGNMENT_A_BYTES, uint32_t, alignment_of(&g->b));
+    PREFER(MIN_ALIGNMENT_B_BYTES, uint32_t, alignment_of(&g->a));
+    PREFER(MIN_ALIGNMENT_C_BYTES, uint32_t, alignment_of(&g->c));
+    PREFER(MIN_ALIGNMENT_D_BYTES, uint32_t, alignment_of(&g->c));
+    return TESS_OK;
+}
+
+tess_status tess_cuda_float8_gemm(tess_stream *stream, const tess_float8_gemm *product,
+                                  bool *done) {
+    tess_cuda *cuda = tess_cuda_of(stream);
+    const tess_cuda_stream *state = stream->impl;
+    const tess_gemm *g = &product->gemm;
+    const int64_t steps = alignment_of(&g->a) | alignment_of(&g->b) | alignment_of(&g->c) | g->k |
+                          g->n * (int64_t)tess_dtype_bytes(g->c.dtype);
+    if (!cuda->multiplies_float8 || steps % TESS_FLOAT8_ROW_BYTES != 0) return TESS_OK;
+    TESS_TRY(enter(stream));
+    lt_product lt;
+    TESS_TRY(describe(cuda, product, &lt));
+    cublasLtHandle_t handle = (cublasLtHandle_t)state->cublas; /* as cuBLAS allows */
+    cublasLtMatmulHeuristicResult_t best;
+    int count = 0;
+    const cublasStatus_t result = cuda->cublas.cublasLtMatmulAlgoGetHeuristic(
+        handle, &lt.op, &lt.b, &lt.a, &lt.c, &lt.c, &lt.wish, 1, &best, &count);
+    if (result == CUBLAS_STATUS_NOT_SUPPORTED) return TESS_OK;
+    TESS_TRY(check(cuda, result, "cublasLtMatmulAlgoGetHeuristic"));
+    if (count == 0) return TESS_OK;
+    const float alpha = 1, beta = g->accumulate ? 1.0F : 0.0F;
+    *done = true;
+    LT_TRY(Matmul, handle, &lt.op, &alpha, g->b.data, &lt.b, g->a.data, &lt.a, &beta, g->c.data,
+           &lt.c, g->c.data, &lt.c, &best.algo, state->cublas_workspace,
+           cuda->cublas_workspace_bytes, stream->native);
+    return TESS_OK;
 }

@@ -3,16 +3,25 @@
 #ifndef TESS_DTENSOR_BACKEND_CUDA_LIBRARIES_H
 #define TESS_DTENSOR_BACKEND_CUDA_LIBRARIES_H
 
+#include <cublasLt.h>
 #include <cublas_v2.h>
 #include <nccl.h>
 #include <tessera/base.h>
 
+/* cuBLAS links cuBLASLt, so its handle finds both. */
 #define TESS_CUBLAS_FUNCTIONS(X)                                                                   \
     X(cublasCreate_v2)                                                                             \
     X(cublasDestroy_v2)                                                                            \
     X(cublasGemmEx)                                                                                \
     X(cublasGemmStridedBatchedEx)                                                                  \
     X(cublasGetStatusString)                                                                       \
+    X(cublasLtMatmul)                                                                              \
+    X(cublasLtMatmulAlgoGetHeuristic)                                                              \
+    X(cublasLtMatmulDescInit_internal)                                                             \
+    X(cublasLtMatmulDescSetAttribute)                                                              \
+    X(cublasLtMatmulPreferenceInit_internal)                                                       \
+    X(cublasLtMatmulPreferenceSetAttribute)                                                        \
+    X(cublasLtMatrixLayoutInit_internal)                                                           \
     X(cublasSetMathMode)                                                                           \
     X(cublasSetStream_v2)                                                                          \
     X(cublasSetWorkspace_v2)

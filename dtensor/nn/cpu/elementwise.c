@@ -74,6 +74,9 @@ static void activate_tokens(const void *job, int64_t begin, int64_t end) {
         case TESS_GELU: FOR_DTYPE(a->dtype, activate_token, TESS_GELU, a, token); break;
         default: FOR_DTYPE(a->dtype, activate_token, TESS_GELU_TANH, a, token); break;
         }
+        tess_nn_measure(job, a->absmax, a->dtype,
+                        tess_pitched_at(a->backward ? a->x : a->y, a->dtype, token, 0).data,
+                        a->backward && a->gated ? 2 * a->width : a->width);
     }
 }
 

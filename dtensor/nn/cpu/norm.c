@@ -54,7 +54,10 @@ SPECIALISED void forward_run(tess_dtype dtype, const tess_nn_norm_args *a, int64
 
 static void forward_runs(const void *job, int64_t begin, int64_t end) {
     const tess_nn_norm_args *a = &((const norm_job *)job)->args;
-    for (int64_t run = begin; run < end; run++) FOR_DTYPE(a->dtype, forward_run, a, run);
+    for (int64_t run = begin; run < end; run++) {
+        FOR_DTYPE(a->dtype, forward_run, a, run);
+        tess_nn_measure(job, a->absmax, a->dtype, run_of(a, a->y, run), a->width);
+    }
 }
 
 SPECIALISED tess_norm_sums sums_of(tess_dtype dtype, const tess_nn_norm_args *a, int64_t run) {
@@ -115,6 +118,7 @@ static void backward_stripes(const void *data, int64_t begin, int64_t end) {
         const int64_t last = runs * (stripe + 1) / job->stripes;
         for (int64_t run = runs * stripe / job->stripes; run < last; run++) {
             FOR_DTYPE(a->dtype, backward_run, a, run, dweight, dbias);
+            tess_nn_measure(data, a->absmax, a->dtype, run_of(a, a->dx, run), a->width);
         }
     }
 }

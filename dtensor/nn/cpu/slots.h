@@ -14,4 +14,10 @@ tess_status TESS_ISA_NAME(tess_nn_norm_backward)(tess_stream *stream,
 tess_status TESS_ISA_NAME(tess_nn_attend)(tess_stream *stream, const tess_attention_args *args);
 int64_t TESS_ISA_NAME(tess_nn_attend_bytes)(const tess_attention_shape *shape, int32_t threads);
 
+/* Raises *absmax, unless that is NULL, by a run that has just been written and is still in L1. */
+static inline void tess_nn_measure(const tess_cpu_launch *launch, float *absmax, tess_dtype dtype,
+                                   const void *run, int64_t numel) {
+    if (absmax) tess_cpu_raise(absmax, launch->simd->absmax(run, dtype, numel));
+}
+
 #endif

@@ -47,6 +47,7 @@ template <class T> __global__ void rope_kernel(const tess_nn_rope_args a) {
 template <class T, tess_activation function, bool backward>
 __global__ void activation_kernel(const tess_nn_activation_args a) {
     constexpr int N = PACK<T>;
+    float most = 0;
     for_each_in_rows(a.tokens, ceil_div(a.width, N), [&](int64_t token, int64_t index) {
         const Piece piece = piece_at<N>(a.width, index);
         T *x = row_of<T>(a.x, token), *y = row_of<T>(a.y, token);
@@ -62,10 +63,13 @@ __global__ void activation_kernel(const tess_nn_activation_args a) {
             factors.at[i] = d * input * gate.value;
             results.at[i] = input * gate.value * u;
         }
-        store_floats(y, piece, results);
+        if (!backward || !a.value_unwanted) store_floats(y, piece, results);
         if (backward) store_floats(x, piece, inputs);
         if (backward && a.gated) store_floats(x + a.width, piece, factors);
+        if (a.absmax) track_absmax(most, backward ? inputs : results);
+        if (a.absmax && backward && a.gated) track_absmax(most, factors);
     });
+    raise_absmax<T>(a.absmax, most);
 }
 
 template <class T, tess_activation function> auto activation_for(bool backward) {

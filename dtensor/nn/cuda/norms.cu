@@ -73,6 +73,7 @@ TESS_DEVICE float squares_about(const tess_nn_norm_args &a, const Run &run, int 
 }
 
 template <class T> __global__ void forward_kernel(const tess_nn_norm_args a, int team) {
+    float most = 0;
     for_each_run(a, team, [&](const Run &run) {
         const float total = a.centred ? sum_over<T>(a, run, team, [](float x) { return x; }) : 0;
         const float mean = total / static_cast<float>(a.width);
@@ -93,8 +94,10 @@ template <class T> __global__ void forward_kernel(const tess_nn_norm_args a, int
             }
             if (a.copy.data) write<T>(a.copy, run, piece, x);
             write<T>(a.y, run, piece, y);
+            if (a.absmax) track_absmax(most, y, piece.count);
         });
     });
+    raise_absmax<T>(a.absmax, most);
 }
 
 /* Adds one pack's terms, with `weighted` not yet scaled. Past the piece's end, dy is 0. */
@@ -133,7 +136,7 @@ template <class T> struct Gradients { Floats<T> weight, bias; };
 /* One pack of one run. `biased` covers a norm that is centred or has a bias. */
 template <class T, bool biased>
 TESS_DEVICE void backward_piece(const tess_nn_norm_args &a, const Run &run, int team, Piece piece,
-                                uint4 weight_bits, Gradients<T> &grads) {
+                                uint4 weight_bits, Gradients<T> &grads, float &most) {
     const uint4 x_bits = read<T>(a.x, run, piece), dy_bits = read<T>(a.dy, run, piece);
     const uint4 residual_bits = read<T>(a.residual, run, piece);
     const tess_norm_stats stats = run.width ? a.stats[run.index] : tess_norm_stats{};
@@ -160,6 +163,7 @@ TESS_DEVICE void backward_piece(const tess_nn_norm_args &a, const Run &run, int 
         if (biased) grads.bias.at[i] += dy.at[i];
     }
     write<T>(a.dx, run, piece, dx);
+    if (a.absmax) track_absmax(most, dx, piece.count);
     if (a.y.data) write<T>(a.y, run, piece, y);
 }
 
@@ -188,17 +192,19 @@ template <class T, bool biased>
 __global__ void __launch_bounds__(MAX_THREADS)
     backward_kernel(const tess_nn_norm_args a, int team) {
     float *stripe = static_cast<float *>(a.workspace) + blockIdx.x * a.width;
+    float most = 0;
     for (int64_t tile = 0; tile * PACK<T> < a.width; tile += team) {
         const Piece own = piece_at<PACK<T>>(a.width, tile + threadIdx.x % team);
         const uint4 weight_bits = read<T>(a.weight, own);
         Gradients<T> grads = {};
         for_each_run(a, team, [&](const Run &run) {
             const Piece piece = {own.first, run.width ? own.count : 0};
-            backward_piece<T, biased>(a, run, team, piece, weight_bits, grads);
+            backward_piece<T, biased>(a, run, team, piece, weight_bits, grads, most);
         });
         write_stripe<T>(stripe, own, team, grads.weight);
         if (biased && a.dbias) write_stripe<T>(stripe + gridDim.x * a.width, own, team, grads.bias);
     }
+    raise_absmax<T>(a.absmax, most);
 }
 
 int small_team(int64_t packs) {

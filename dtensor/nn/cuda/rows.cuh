@@ -2,7 +2,7 @@
 #ifndef TESS_DTENSOR_NN_CUDA_ROWS_CUH
 #define TESS_DTENSOR_NN_CUDA_ROWS_CUH
 
-#include "dtensor/backend/cuda/kernels/pack.cuh"
+#include "dtensor/backend/cuda/kernels/absmax.cuh"
 #include "dtensor/nn/cuda/launch.h"
 
 #include <math.h>

@@ -134,6 +134,17 @@ inline int __ffs(int bits) {
 inline int __popc(unsigned bits) {
     return __builtin_popcount(bits);
 }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
+    const uint64_t bytes = uint64_t{high} << 32 | low;
+    unsigned picked = 0;
+    for (int i = 0; i < 4; i++) picked |= (bytes >> 8 * (selectors >> 4 * i & 7) & 255) << 8 * i;
+    return picked;
+}
+inline unsigned atomicMax(unsigned *address, unsigned value) {
+    const unsigned old = *address;
+    *address = max(old, value);
+    return old;
+}
 inline unsigned __float_as_uint(float value) {
     return standin::bit_cast<unsigned>(value);
 }

@@ -18,6 +18,7 @@ typedef struct standin_counters {
     int64_t host_waits;  /* for the device; those with no work enqueued between count once */
     int64_t kernels, products, collectives;
     int64_t misaligned_products; /* with a row that does not start on 16 bytes: slow on a GPU */
+    int64_t float8_products;     /* those on cuBLASLt */
 } standin_counters;
 
 /* Weak, so that a test built for several back ends can ask `if (standin_count)`. */

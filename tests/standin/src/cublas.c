@@ -2,7 +2,7 @@
 #include "dtensor/core/scalar.h"
 #include "internal.h"
 
-#include <cublas_v2.h>
+#include <cublasLt.h>
 #include <stdlib.h>
 
 struct cublasContext {
@@ -24,6 +24,7 @@ typedef struct product {
     operand a, b, c;
     float alpha, beta;
     int batch;
+    const float *scales[2]; /* of 8-bit operands */
 } product;
 
 cublasStatus_t cublasCreate(cublasHandle_t *handle) {
@@ -72,6 +73,8 @@ const char *cublasGetStatusString(cublasStatus_t status) {
 
 static tess_dtype dtype_of(const operand *matrix) {
     if (matrix->type == CUDA_R_32F) return TESS_F32;
+    if (matrix->type == CUDA_R_8F_E4M3) return TESS_F8_E4M3;
+    if (matrix->type == CUDA_R_8F_E5M2) return TESS_F8_E5M2;
     return matrix->type == CUDA_R_16BF ? TESS_BF16 : TESS_F16;
 }
 
@@ -101,8 +104,9 @@ static void multiply_one(const product *p, int index, float *a, float *sums) {
         for (int64_t l = 0; l < k; l++) add_scaled(sums, a + l * m, element(&p->b, index, l, j), m);
         for (int64_t i = 0; i < m; i++) {
             float value = p->alpha * sums[i];
-            if (m == 1 || p->c.columns == 1) { /* cuBLAS's kernels for vectors round twice */
-                float narrow = 0;
+            /* cuBLAS's kernels for vectors round twice. */
+            if ((m == 1 || p->c.columns == 1) && !p->scales[0]) {
+                double narrow = 0;
                 tess_scalar_store(&narrow, dtype_of(&p->c), 0, value);
                 value = (float)tess_scalar_load(&narrow, dtype_of(&p->c), 0);
             }
@@ -114,7 +118,8 @@ static void multiply_one(const product *p, int index, float *a, float *sums) {
 }
 
 static standin_progress run_product(void *payload) {
-    const product *p = payload;
+    product *p = payload;
+    if (p->scales[0]) p->alpha *= *p->scales[0] * *p->scales[1];
     float *a = standin_new((size_t)(p->a.rows * (p->a.columns + 1)) * sizeof *a);
     for (int i = 0; i < p->batch; i++) multiply_one(p, i, a, a + p->a.rows * p->a.columns);
     free(a);
@@ -153,7 +158,8 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
                        {c, c_type, false, m, n, ldc, stride_c},
                        *(const float *)alpha,
                        *(const float *)beta,
-                       batch};
+                       batch,
+                       {NULL}};
     if (!well_formed(&p.a) || !well_formed(&p.b) || !well_formed(&p.c) || batch < 0) {
         return CUBLAS_STATUS_INVALID_VALUE;
     }
@@ -199,4 +205,133 @@ cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t op_a, cublas
                            const float *b, int ldb, const float *beta, float *c, int ldc) {
     return cublasGemmEx(handle, op_a, op_b, m, n, k, alpha, a, CUDA_R_32F, lda, b, CUDA_R_32F, ldb,
                         beta, c, CUDA_R_32F, ldc, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
+}
+
+/* cuBLASLt, with the limits of fp8 on sm_89 and sm_90. */
+
+cublasStatus_t cublasLtMatrixLayoutInit_internal(cublasLtMatrixLayout_t layout, size_t size,
+                                                 cudaDataType type, uint64_t rows, uint64_t columns,
+                                                 int64_t leading) {
+    *layout = (cublasLtMatrixLayoutOpaque_t){type, (int64_t)rows, (int64_t)columns, leading};
+    return size < sizeof *layout ? CUBLAS_STATUS_ALLOC_FAILED : CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulDescInit_internal(cublasLtMatmulDesc_t op, size_t size,
+                                               cublasComputeType_t compute, cudaDataType scale) {
+    *op = (cublasLtMatmulDescOpaque_t){0};
+    if (compute != CUBLAS_COMPUTE_32F || scale != CUDA_R_32F) return CUBLAS_STATUS_INVALID_VALUE;
+    return size < sizeof *op ? CUBLAS_STATUS_ALLOC_FAILED : CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulPreferenceInit_internal(cublasLtMatmulPreference_t wish, size_t size) {
+    *wish = (cublasLtMatmulPreferenceOpaque_t){0, ~0U, {256, 256, 256, 256}};
+    return size < sizeof *wish ? CUBLAS_STATUS_ALLOC_FAILED : CUBLAS_STATUS_SUCCESS;
+}
+
+static cublasStatus_t set_field(void *field, size_t field_bytes, const void *value, size_t bytes) {
+    if (bytes != field_bytes) return CUBLAS_STATUS_INVALID_VALUE;
+    memcpy(field, value, bytes);
+    return CUBLAS_STATUS_SUCCESS;
+}
+#define SET_FIELD(field) set_field((void *)&(field), sizeof(field), value, bytes)
+
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t op,
+                                              cublasLtMatmulDescAttributes_t attribute,
+                                              const void *value, size_t bytes) {
+    switch (attribute) {
+    case CUBLASLT_MATMUL_DESC_TRANSA: return SET_FIELD(op->op_a);
+    case CUBLASLT_MATMUL_DESC_A_SCALE_POINTER: return SET_FIELD(op->a_scale);
+    case CUBLASLT_MATMUL_DESC_B_SCALE_POINTER: return SET_FIELD(op->b_scale);
+    default: return SET_FIELD(op->fast);
+    }
+}
+
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t wish,
+                                                    cublasLtMatmulPreferenceAttributes_t attribute,
+                                                    const void *value, size_t bytes) {
+    switch (attribute) {
+    case CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: return SET_FIELD(wish->workspace_bytes);
+    case CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK: return SET_FIELD(wish->reductions);
+    default:
+        return SET_FIELD(wish->alignments[attribute - CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES]);
+    }
+}
+
+static operand operand_of(const void *data, cublasLtMatrixLayout_t layout, bool transposed) {
+    return (operand){data,
+                     layout->type,
+                     transposed,
+                     transposed ? layout->columns : layout->rows,
+                     transposed ? layout->rows : layout->columns,
+                     layout->leading,
+                     0};
+}
+
+static bool is_float8(cudaDataType type) {
+    return type == CUDA_R_8F_E4M3 || type == CUDA_R_8F_E5M2;
+}
+
+/* STANDIN_FLOAT8=0 finds no kernel even within the limits. */
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t op,
+                                              cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                                              cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                                              cublasLtMatmulPreference_t wish, int wanted,
+                                              cublasLtMatmulHeuristicResult_t *results,
+                                              int *count) {
+    const operand all[] = {operand_of(NULL, a, op->op_a == CUBLAS_OP_T), operand_of(NULL, b, false),
+                           operand_of(NULL, c, false), operand_of(NULL, d, false)};
+    *count = 0;
+    if (!handle || wanted < 1 || all[0].columns != b->rows || all[0].rows != c->rows ||
+        b->columns != c->columns || c != d) {
+        return CUBLAS_STATUS_INVALID_VALUE;
+    }
+    bool runs = standin_setting("STANDIN_SM", 80) >= 89 && standin_setting("STANDIN_FLOAT8", 1) &&
+                all[0].transposed && is_float8(a->type) && is_float8(b->type) &&
+                (a->type == CUDA_R_8F_E4M3 || b->type == CUDA_R_8F_E4M3) && !is_float8(c->type) &&
+                a->rows % 16 == 0 && c->rows * tess_dtype_bytes(dtype_of(&all[2])) % 16 == 0;
+    for (int i = 0; i < 4; i++) {
+        if (!well_formed(&all[i])) return CUBLAS_STATUS_INVALID_VALUE;
+        runs &= is_aligned(&all[i], 1) && wish->alignments[i] >= 16;
+    }
+    if (wish->reductions & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) {
+        standin_violation("cuBLASLt may sum the pieces of a product in the result's type");
+    }
+    results->algo = *wish;
+    *count = runs;
+    return runs ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
+}
+
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t op, const void *alpha,
+                              const void *a, cublasLtMatrixLayout_t a_layout, const void *b,
+                              cublasLtMatrixLayout_t b_layout, const void *beta, const void *c,
+                              cublasLtMatrixLayout_t c_layout, void *d,
+                              cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t *algo,
+                              void *workspace, size_t workspace_bytes, cudaStream_t stream) {
+    cublasLtMatmulPreferenceOpaque_t wish = *algo;
+    cublasLtMatmulHeuristicResult_t found;
+    int count = 0;
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        handle, op, a_layout, b_layout, c_layout, d_layout, &wish, 1, &found, &count);
+    if (status != CUBLAS_STATUS_SUCCESS) return status;
+    if (c != d || workspace_bytes < algo->workspace_bytes) return CUBLAS_STATUS_INVALID_VALUE;
+    if (((uintptr_t)op->a_scale | (uintptr_t)op->b_scale) % 16) return CUBLAS_STATUS_NOT_SUPPORTED;
+    if (standin_enter(__func__) != cudaSuccess) return CUBLAS_STATUS_EXECUTION_FAILED;
+    product *p = standin_new(sizeof *p);
+    *p = (product){operand_of(a, a_layout, true),  operand_of(b, b_layout, false),
+                   operand_of(d, d_layout, false), *(const float *)alpha,
+                   *(const float *)beta,           1,
+                   {op->a_scale, op->b_scale}};
+    const operand *const all[] = {&p->a, &p->b, &p->c, &p->c};
+    for (int i = 0; i < 4; i++) {
+        require_reachable(all[i], 1, "an operand of cuBLASLt");
+        if ((uintptr_t)all[i]->data % algo->alignments[i] == 0) continue;
+        standin_violation("an operand of cuBLASLt is less aligned than its kernel was told");
+    }
+    standin_require_reachable(op->a_scale, sizeof(float), "cuBLASLt's scale of A");
+    standin_require_reachable(op->b_scale, sizeof(float), "cuBLASLt's scale of B");
+    standin_require_reachable(workspace, workspace_bytes, "cuBLASLt's workspace");
+    standin_counts.products++;
+    standin_counts.float8_products++;
+    standin_enqueue(stream, run_product, p);
+    return CUBLAS_STATUS_SUCCESS;
 }

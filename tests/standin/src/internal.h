@@ -19,7 +19,7 @@ void standin_nap(void);
 
 typedef struct standin_tally {
     _Atomic int64_t allocations, live, host_waits, kernels, products, collectives;
-    _Atomic int64_t misaligned_products;
+    _Atomic int64_t misaligned_products, float8_products;
     atomic_bool fresh_work; /* some has been enqueued since the last wait */
 } standin_tally;
 extern standin_tally standin_counts;

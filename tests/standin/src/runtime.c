@@ -55,8 +55,9 @@ void standin_nap(void) {
 
 standin_counters standin_count(void) {
     const standin_tally *t = &standin_counts;
-    return (standin_counters){t->allocations, t->live,        t->host_waits,         t->kernels,
-                              t->products,    t->collectives, t->misaligned_products};
+    return (standin_counters){
+        t->allocations, t->live,        t->host_waits,          t->kernels,
+        t->products,    t->collectives, t->misaligned_products, t->float8_products};
 }
 
 __attribute__((destructor)) static void report(void) {
@@ -64,10 +65,10 @@ __attribute__((destructor)) static void report(void) {
     const standin_counters c = standin_count();
     fprintf(stderr,
             "CUDA stand-in: allocations=%lld live=%lld host_waits=%lld kernels=%lld products=%lld "
-            "collectives=%lld misaligned_products=%lld\n",
+            "collectives=%lld misaligned_products=%lld float8_products=%lld\n",
             (long long)c.allocations, (long long)c.live, (long long)c.host_waits,
             (long long)c.kernels, (long long)c.products, (long long)c.collectives,
-            (long long)c.misaligned_products);
+            (long long)c.misaligned_products, (long long)c.float8_products);
 }
 
 void standin_break_device(cudaError_t error) {

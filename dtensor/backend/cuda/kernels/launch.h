@@ -32,7 +32,10 @@ typedef struct tess_cuda_queue {
     X(bias_backward, tess_bias_args)                                                               \
     X(count_targets, tess_count_args)                                                              \
     X(softmax_stats, tess_cross_entropy_args)                                                      \
-    X(cross_entropy, tess_cross_entropy_args)
+    X(cross_entropy, tess_cross_entropy_args)                                                      \
+    X(absmax, tess_float8_args)                                                                    \
+    X(quantize, tess_float8_args)                                                                  \
+    X(dequantize, tess_float8_args)
 
 #define TESS_CUDA_DECLARE_LAUNCHER(name, args_type)                                                \
     cudaError_t tess_cuda_launch_##name(const tess_cuda_queue *queue, const args_type *args);
