@@ -1,4 +1,4 @@
-target_sources(tess_offline_objects PRIVATE core/box.c core/cast.c core/dtype.c core/error.c
+target_sources(tess_offline_objects PRIVATE core/box.c core/cast.c core/digest.c core/dtype.c core/error.c
                core/isa.c core/layout.c core/shape.c core/strided.c core/util.c)
 tess_add_isa_variants(tess_offline_objects core/cast_run.c)
 target_sources(tess_runtime_objects PRIVATE mesh/mesh.c runtime/collectives.c runtime/context.c

@@ -39,15 +39,9 @@ static operand transposed(operand x) {
 /* c (+)= a * b, unless an earlier call has failed. */
 static tess_status multiply(tess_status status, const tess_layer_pass *p, operand c, bool add,
                             operand a, operand b) {
-    const tess_gemm gemm =
-        TESS_GEMM(c.rows, c.columns, a.columns, a.matrix, b.matrix, c.matrix, .accumulate = add);
+    const tess_gemm gemm = TESS_GEMM(c.rows, c.columns, a.columns, a.matrix, b.matrix, c.matrix,
+                                     .accumulate = add, .order = p->order);
     return status == TESS_OK ? tess_op_gemm(p->stream, &gemm) : status;
-}
-
-static tess_status set_grad(tess_status status, const tess_layer_pass *p, tess_tp_result grad,
-                            operand dy, operand x) {
-    if (!grad.tensor) return status; /* frozen */
-    return multiply(status, p, of(grad.tensor, 0), grad.add, transposed(dy), x);
 }
 
 static operand weight(const tess_layer_pass *p, int index) {
@@ -78,8 +72,8 @@ static tess_status backward(void *state, const tess_layer_pass *p) {
     tess_status status = copy(p, &p->input_grad, &p->output_grad);
     status = multiply(status, p, dh, false, dy, weight(p, UP));
     status = multiply(status, p, dx, true, dh, weight(p, DOWN));
-    status = set_grad(status, p, p->grads[UP], dy, h);
-    return set_grad(status, p, p->grads[DOWN], dh, x);
+    if (status == TESS_OK) status = tess_layer_weight_grad(p, UP, dy.matrix, h.matrix);
+    return status == TESS_OK ? tess_layer_weight_grad(p, DOWN, dh.matrix, x.matrix) : status;
 }
 
 const tess_layer_ops adapter_layer = TESS_LAYER_OPS(sizeof(adapter), declare, forward, backward);

@@ -5,5 +5,6 @@ target_sources(tess_runtime_objects PRIVATE
   model/estimate.c model/model.c model/plan.c model/step.c
   optim/estimate.c optim/groups.c optim/matrices.c optim/muon.c optim/optim.c optim/routes.c
   optim/step.c optim/transfer.c
-  state/dict.c state/get.c state/items.c state/match.c state/rekey.c state/set.c state/tensors.c
+  state/dict.c state/digest.c state/get.c state/items.c state/match.c state/rekey.c state/set.c
+  state/tensors.c
   state/values.c)

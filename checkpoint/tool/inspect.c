@@ -19,6 +19,7 @@ typedef struct inspection {
     double *buffer;
     int64_t buffer_numel;
     int name_columns, shape_columns;
+    char digest[17];
     bool clean;
 } inspection;
 
@@ -65,6 +66,7 @@ static void print_summary(const inspection *in) {
     printf(": %s, %s, %s, %s\n", tess_format_name(info->format),
            format_count(in->tensors.count, "tensor").text, format_count(numel, "element").text,
            format_bytes(in->tensors.bytes).text);
+    if (in->opts->digest) printf("digest %s\n", in->digest);
     if (info->run) {
         printf("checkpoint %016" PRIx64 " of run %016" PRIx64, info->id, info->run);
         if (info->parent) printf(", trained from %016" PRIx64, info->parent);
@@ -186,6 +188,7 @@ static tess_status print_json(inspection *in) {
     report_fields(&json,
                   json_pack("{ss sI sI}", "format", tess_format_name(info->format), "bytes",
                             (json_int_t)in->tensors.bytes, "ranks", (json_int_t)info->rank_count));
+    if (in->opts->digest) report_fields(&json, json_pack("{ss}", "digest", in->digest));
     report_list(&json, "mesh");
     for (int64_t axis = 0; axis < info->mesh.ndim; axis++) {
         report_item(&json, json_pack("{so sI}", "name", as_json_text(info->axis_names[axis]),
@@ -285,6 +288,11 @@ static tess_status inspect(inspection *in) {
         TRY(NEW(in->buffer, in->buffer_numel));
     }
     if (in->opts->shards) return print_shards(in);
+    uint64_t sum = 0, digest = 0;
+    for (int64_t i = 0; in->opts->digest && i < in->tensors.count; i++, sum += digest) {
+        TRY(tess_reader_digest(in->reader, in->tensors.items[i]->name, &digest));
+    }
+    snprintf(in->digest, sizeof in->digest, "%016" PRIx64, sum);
     if (in->opts->json) return print_json(in);
     print_summary(in);
     print_tensors(in);

@@ -153,6 +153,8 @@ static const flag flags[] = {
     {.name = "inspect"},
     {"stats", SWITCH, AT(stats), "", NULL, "minimum, maximum, and counts of NaNs and infinities",
      FOR(INSPECT)},
+    {"digest", SWITCH, AT(digest), "", NULL, "a hash of all tensors that no mesh or format changes",
+     FOR(INSPECT)},
     {"shards", TEXT, AT(shards), "NAME", NULL, "draw how this tensor is stored", FOR(INSPECT)},
     {.name = "diff (bit for bit without a tolerance)"},
     {"atol", CUSTOM, AT(atol), "X", NULL, "accept |a - b| <= atol + rtol * |b|, and differing types",

@@ -59,7 +59,7 @@ typedef struct options {
     int filter_count;
     int64_t max_memory_bytes;
     bool help, version, json, skip_checksums;
-    bool stats;                   /* inspect */
+    bool stats, digest;           /* inspect */
     const char *shards;           /* inspect */
     bool tolerant, ignore_values; /* diff */
     double atol, rtol;            /* diff */

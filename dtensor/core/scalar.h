@@ -11,6 +11,11 @@
 #define TESS_SCALAR static inline
 #endif
 
+/* The nearest multiple of `quantum`, a power of two. Values above 2^51 quanta get a coarser one. */
+TESS_SCALAR double tess_quantise(double value, double quantum) {
+    return value + 0x1.8p52 * quantum - 0x1.8p52 * quantum;
+}
+
 TESS_SCALAR uint32_t tess_f32_bits(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);

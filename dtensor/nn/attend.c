@@ -38,13 +38,16 @@ static tess_status plan_deterministic(tess_fused *fused) {
                      (double)bytes / (1 << 30));
 }
 
-static tess_status plan_fused(tess_attention *attention) {
+static tess_status plan_fused(tess_attention *attention, bool exact) {
     tess_fused *fused = &attention->fused;
     TESS_TRY(check_fused_limits(&fused->shape));
+    if (exact && fused->documents) {
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED, "exact mode runs packed documents one by one");
+    }
     if (fused->context) TESS_TRY(tess_nn_gpu.open(fused->context, &fused->cudnn));
     if (fused->deterministic) {
         const tess_status status = plan_deterministic(fused);
-        if (status != TESS_ERR_UNSUPPORTED) return status;
+        if (status != TESS_ERR_UNSUPPORTED || exact) return status;
         warn(attention, "attention takes its fast backward, so runs will not repeat bit for bit",
              status);
         fused->deterministic = false;
@@ -61,7 +64,7 @@ static tess_status choose_path(tess_attention *attention, const tess_attention_r
     }
     attention->workspace_bytes = tess_blocked_attention_bytes(shape, 0);
     if (shape->dtype != TESS_BF16) return TESS_OK;
-    const tess_status status = plan_fused(attention);
+    const tess_status status = plan_fused(attention, request->exact);
     attention->is_fused = status == TESS_OK;
     if (attention->is_fused) attention->workspace_bytes = attention->fused.workspace_bytes;
     if (status != TESS_ERR_UNSUPPORTED) return status;

@@ -15,6 +15,7 @@ typedef struct tess_attention_request {
     int32_t threads;       /* of a CPU stream */
     int32_t documents;     /* whether a run may have some */
     int32_t fast_backward; /* gives up results that repeat bit for bit */
+    int64_t exact;         /* results may not depend on the other samples and heads of a run */
 } tess_attention_request;
 
 typedef struct tess_attention tess_attention;

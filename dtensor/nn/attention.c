@@ -10,7 +10,8 @@ typedef struct attention {
     tess_residual block;
     tess_nn_norm norms[2]; /* of Q and K */
     bool norms_cross_ranks;
-    int64_t sums; /* their offset in scratch memory */
+    int64_t segments; /* of those sums: each KV head in exact mode, and otherwise 1 */
+    int64_t sums;     /* their offset in scratch memory */
     tess_nn_rope rope;
     tess_attention *path; /* NULL on a rank without a query head */
     tess_attention_shape shape;
@@ -42,6 +43,17 @@ static tess_status settle(tess_attention_opts *o, const tess_layer_setup *setup)
     if (o->window < 0) return TESS_FAIL(TESS_ERR_ARGUMENT, "window is %" PRId64, o->window);
     if (!o->q_norm == !o->k_norm) return TESS_OK;
     return TESS_FAIL(TESS_ERR_ARGUMENT, "q_norm and k_norm go together");
+}
+
+static tess_status note_kv_heads(tess_nn_site *site, int64_t kv_heads) {
+    for (int64_t other = kv_heads, rest; other; site->kv_heads = other, other = rest) {
+        rest = site->kv_heads % other;
+    }
+    if (!site->exact || kv_heads % site->tp_size == 0) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_UNSUPPORTED,
+                     "exact mode needs a TP size that divides the %" PRId64
+                     " KV heads, not %d: ranks that share one would cut its sums",
+                     kv_heads, site->tp_size);
 }
 
 /* Each norm's weight is cut like its part of the projection. */
@@ -76,9 +88,10 @@ static tess_status declare_norms(attention *layer, tess_layer_setup *setup,
     }
     layer->qk = tess_nn_reserve(setup, layer->columns[V], TESS_NN_SAVED | TESS_NN_SPLIT);
     tess_nn_site *site = tess_nn_site_of(setup);
-    layer->norms_cross_ranks = o->norm_all_heads && site->tp_size > 1;
+    layer->norms_cross_ranks = o->norm_all_heads && (site->tp_size > 1 || site->exact);
+    layer->segments = site->exact ? o->kv_heads : 1;
     if (!layer->norms_cross_ranks) return TESS_OK;
-    const int64_t bytes = 2 * sizeof(tess_norm_sums);
+    const int64_t bytes = 2 * layer->segments * (int64_t)sizeof(tess_norm_sums);
     const int64_t received = 2 * (bytes - bytes / site->tp_size);
     layer->sums = tess_nn_take(&setup->scratch_bytes, setup->samples * setup->length * bytes);
     site->traffic[TESS_NN_FORWARD].other_bytes += received;
@@ -89,8 +102,8 @@ static tess_status declare_norms(attention *layer, tess_layer_setup *setup,
 static tess_status declare_path(attention *layer, tess_layer_setup *setup) {
     if (layer->shape.heads == 0) return TESS_OK;
     const tess_nn_site *site = tess_nn_site_of(setup);
-    const tess_attention_request request = {layer->shape, setup->device, site->threads,
-                                            site->documents, site->fast_attention};
+    const tess_attention_request request = {layer->shape,    setup->device,        site->threads,
+                                            site->documents, site->fast_attention, site->exact};
     tess_nn_shared *shared = NULL;
     TESS_TRY(tess_nn_share(setup, tess_digest_bytes(1, &request, sizeof request), &shared));
     if (!shared->attention) {
@@ -110,6 +123,7 @@ static tess_status declare(void *state, const void *given, tess_layer_setup *set
     tess_attention_opts o;
     TESS_TRY(TESS_IMPORT(tess_attention_opts, &o, given));
     TESS_TRY(settle(&o, setup));
+    TESS_TRY(note_kv_heads(tess_nn_site_of(setup), o.kv_heads));
     const int32_t groups = (int32_t)o.kv_heads;
     const int64_t queries = o.heads * o.head_dim, keys = o.kv_heads * o.head_dim;
     const tess_part parts[] = {{o.q_part, queries, o.head_dim, groups, false},
@@ -157,24 +171,40 @@ static tess_status declare(void *state, const void *given, tess_layer_setup *set
     return declare_path(layer, setup);
 }
 
-/* Completes the norms' sums over a row that is spread over the ranks, in one all-reduce. */
+/* Completes the norms' sums over a row that is spread over the ranks, in one all-reduce. With
+ * several segments, that only passes each one's sums around, and they are then added in order. */
 static tess_status sum_over_ranks(const attention *layer, const tess_layer_pass *pass,
                                   tess_nn_norm_args *args) {
     tess_norm_sums *sums = (tess_norm_sums *)((char *)pass->scratch + layer->sums);
+    tess_group *group = tess_mesh_group(tess_tp_mesh(pass->tp));
     const int64_t tokens = pass->run->tokens, floats = 2 * tokens * (sizeof *sums / sizeof(float));
-    for (int i = Q; i <= K; i++) {
-        args[i].sums = sums + i * tokens;
-        TESS_TRY(pass->run->kernels->norm_sums(pass->stream, &args[i]));
+    const int64_t own = pass->order ? layer->shape.kv_heads : 1;
+    const int64_t first = pass->order ? tess_group_rank(group) * own : 0;
+    if (pass->order)
+        TESS_TRY(tess_op_fill(pass->stream, sums, TESS_F32, layer->segments * floats, 0));
+    for (int64_t i = 0; i < 2 * own; i++) {
+        args[i % 2].sums = sums + i % 2 * tokens;
+        tess_nn_norm_args one = args[i % 2];
+        one.width /= own;
+        one.x = tess_pitched_at(one.x, one.dtype, 0, i / 2 * one.width);
+        one.dy = tess_pitched_at(one.dy, one.dtype, 0, i / 2 * one.width);
+        one.weight = tess_element(one.weight, one.dtype, i / 2 * one.width);
+        one.sums = sums + (2 * first + i) * tokens;
+        TESS_TRY(pass->run->kernels->norm_sums(pass->stream, &one));
     }
-    return tess_group_all_reduce(tess_mesh_group(tess_tp_mesh(pass->tp)), pass->stream, sums, sums,
-                                 floats, TESS_F32, TESS_SUM);
+    TESS_TRY(tess_group_all_reduce(group, pass->stream, sums, sums, layer->segments * floats,
+                                   TESS_F32, TESS_SUM));
+    for (int64_t i = 1; i < layer->segments; i++) {
+        TESS_TRY(
+            tess_op_add(pass->stream, sums, TESS_F32, sums + 2 * i * tokens, TESS_F32, floats, 1));
+    }
+    return TESS_OK;
 }
 
 /* Forward writes `rows`. Backward turns `rows` from the gradient of that into the projection's. */
 static tess_status normalise(const attention *layer, const tess_layer_pass *pass,
                              const tess_tensor *rows, bool backward) {
     if (!layer->norms[Q].present) return TESS_OK;
-    const tess_nn_kernels *kernels = pass->run->kernels;
     const tess_tensor projected = tess_nn_rows(pass, layer->block.projected);
     tess_nn_norm_args args[2];
     for (int i = Q; i <= K; i++) {
@@ -185,7 +215,8 @@ static tess_status normalise(const attention *layer, const tess_layer_pass *pass
     }
     if (layer->norms_cross_ranks) TESS_TRY(sum_over_ranks(layer, pass, args));
     for (int i = Q; i <= K; i++) {
-        TESS_TRY((backward ? kernels->norm_backward : kernels->norm)(pass->stream, &args[i]));
+        TESS_TRY(backward ? tess_nn_norm_differentiate(&layer->norms[i], pass, args[i])
+                          : pass->run->kernels->norm(pass->stream, &args[i]));
     }
     return TESS_OK;
 }
@@ -199,6 +230,7 @@ static tess_status attend(const attention *layer, const tess_layer_pass *pass, b
     const tess_tensor grad = tess_nn_rows(pass, layer->projected_grad);
     tess_attention_args args = {.shape = layer->shape,
                                 .backward = backward,
+                                .order = pass->order,
                                 .q = tess_nn_pitched(&qk, 0),
                                 .k = tess_nn_pitched(&qk, layer->columns[K]),
                                 .v = tess_nn_pitched(&projected, layer->columns[V]),

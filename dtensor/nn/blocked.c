@@ -126,7 +126,8 @@ static tess_status dot_pairs(const block *b, tess_matrix result, float alpha, te
                              tess_matrix keys) {
     const tess_gemm gemm =
         TESS_GEMM(.m = b->rows, .n = b->softmax.keys, .k = b->p.args->shape.head_dim, .a = queries,
-                  .b = transposed(keys), .c = result, .batch = b->p.batch, .alpha = alpha);
+                  .b = transposed(keys), .c = result, .batch = b->p.batch, .alpha = alpha,
+                  .order = b->p.args->order);
     return tess_op_gemm(b->p.stream, &gemm);
 }
 
@@ -135,7 +136,8 @@ static tess_status sum_over_keys(const block *b, tess_matrix result, float alpha
                                  tess_matrix keys) {
     const tess_gemm gemm =
         TESS_GEMM(.m = b->rows, .n = b->p.args->shape.head_dim, .k = b->softmax.keys, .a = pairs,
-                  .b = keys, .c = result, .batch = b->p.batch, .alpha = alpha);
+                  .b = keys, .c = result, .batch = b->p.batch, .alpha = alpha,
+                  .order = b->p.args->order);
     return tess_op_gemm(b->p.stream, &gemm);
 }
 
@@ -145,7 +147,7 @@ static tess_status sum_over_queries(const block *b, tess_matrix result, float al
     const tess_gemm gemm =
         TESS_GEMM(.m = b->softmax.keys, .n = b->p.args->shape.head_dim, .k = b->rows,
                   .a = transposed(pairs), .b = queries, .c = result, .batch = b->p.batch,
-                  .alpha = alpha, .accumulate = true);
+                  .alpha = alpha, .order = b->p.args->order, .accumulate = true);
     return tess_op_gemm(b->p.stream, &gemm);
 }
 

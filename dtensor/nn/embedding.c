@@ -1,6 +1,6 @@
 /* The embedding layer. A table of tokens is cut over the TP ranks, and one of positions is whole.
  */
-#include "dtensor/nn/layer.h"
+#include "dtensor/nn/exact.h"
 #include "dtensor/tp/tp.h"
 
 #include <math.h>
@@ -39,7 +39,11 @@ static tess_status declare(void *state, const void *given, tess_layer_setup *set
         return TESS_FAIL(TESS_ERR_ARGUMENT, "an embedding of ids takes no input");
     } else {
         site->vocabulary = o.rows;
-        tess_nn_count_row(setup, o.width, TESS_NN_FORWARD, false);
+        /* All ranks but one add zeros, so this sum is exact as it is. */
+        const int64_t row_bytes =
+            tess_nn_stride(o.width, setup->dtype) * (int64_t)tess_dtype_bytes(setup->dtype);
+        site->traffic[TESS_NN_FORWARD].moved_bytes = (2 - site->sequence_parallel) * row_bytes;
+        site->traffic[TESS_NN_BACKWARD].moved_bytes = site->sequence_parallel * row_bytes;
     }
     *layer = (embedding){0, o.by_position, o.scale ? o.scale : 1, o.padding ? 1 + *o.padding : 0};
     setup->output_width = o.width;
@@ -92,11 +96,23 @@ static tess_status backward(void *state, const tess_layer_pass *pass) {
     if (!layer->by_position) TESS_TRY(tess_tp_gather(pass->tp, &own, pass->run->tokens, &grad));
     const tess_tensor *table = pass->grads[layer->weight].tensor;
     if (!table) return TESS_OK;
+    const tess_embedding_args args = lookup(layer, pass, table, &grad);
+    if (pass->order) {
+        const tess_nn_terms_args terms = {.dtype = grad.dtype,
+                                          .rows = args.tokens,
+                                          .groups = 1,
+                                          .columns = args.width,
+                                          .terms = {grad.data, pass->output_stride},
+                                          .ids = args.ids,
+                                          .first_id = args.first_row,
+                                          .id_count = args.rows,
+                                          .frozen = args.frozen};
+        return tess_exact_sum_rows(pass, pass->grads[layer->weight], terms);
+    }
     if (!pass->grads[layer->weight].add) {
         TESS_TRY(tess_op_fill(pass->stream, table->data, table->dtype,
                               tess_shape_numel(&table->shape), 0));
     }
-    const tess_embedding_args args = lookup(layer, pass, table, &grad);
     return tess_tp_kernels(pass->tp)->embedding_backward(pass->stream, &args);
 }
 

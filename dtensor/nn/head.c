@@ -1,6 +1,6 @@
 /* The head. Logits are the largest activation by far, so they exist for a chunk of tokens at a
  * time, and turn into their own gradient: in training all the work is in the backward pass. */
-#include "dtensor/nn/linear.h"
+#include "dtensor/nn/exact_head.h"
 #include "dtensor/nn/norm.h"
 #include "dtensor/tp/tp.h"
 
@@ -18,6 +18,7 @@ typedef struct head {
     double scale; /* applied to the input, which is far smaller than the logits */
     int64_t classes, chunk_tokens;
     int64_t logits; /* their offset in scratch memory */
+    tess_exact_head exact;
 } head;
 
 static tess_status declare(void *state, const void *given, tess_layer_setup *setup) {
@@ -47,12 +48,18 @@ static tess_status declare(void *state, const void *given, tess_layer_setup *set
     const int64_t element = (int64_t)tess_dtype_bytes(setup->dtype);
     layer->chunk_tokens = tess_ceil_div(tokens, tess_ceil_div(tokens, most));
     layer->normed = tess_nn_reserve(setup, setup->input_width, 0);
-    layer->logits = tess_nn_take(&setup->scratch_bytes,
-                                 layer->chunk_tokens * element *
-                                     tess_nn_stride(layer->linear.outputs, setup->dtype));
+    const int64_t gather =
+        site->sequence_parallel * tess_nn_stride(setup->input_width, setup->dtype) * element;
     site->traffic[TESS_NN_BACKWARD] =
-        (tess_nn_traffic){2 * tess_nn_stride(setup->input_width, setup->dtype) * element,
+        (tess_nn_traffic){gather + tess_nn_plan_sum(setup, setup->input_width),
                           (site->tp_size - 1) * (int64_t)sizeof(tess_softmax_stats)};
+    if (site->exact) {
+        tess_exact_head_declare(&layer->exact, setup, &layer->linear, most);
+        layer->logits = layer->exact.logits;
+        return TESS_OK;
+    }
+    const int64_t row_bytes = tess_nn_stride(layer->linear.outputs, setup->dtype) * element;
+    layer->logits = tess_nn_take(&setup->scratch_bytes, layer->chunk_tokens * row_bytes);
     return TESS_OK;
 }
 
@@ -88,6 +95,10 @@ static tess_status project(const head *layer, const tess_layer_pass *pass, const
 static tess_status add_loss(const head *layer, const tess_layer_pass *pass, tess_tensor all,
                             const tess_tensor *partial) {
     const tess_nn_run *run = pass->run;
+    if (pass->order) {
+        all = some_rows(layer, all, 0, run->tokens);
+        return tess_exact_head_run(&layer->exact, &layer->linear, pass, tess_operand_of_rows(&all));
+    }
     for (int64_t first = 0; first == 0 || first < run->tokens; first += layer->chunk_tokens) {
         const int64_t count = tess_min(layer->chunk_tokens, run->tokens - first);
         const tess_tensor x = some_rows(layer, all, first, count);
@@ -145,12 +156,12 @@ static tess_status backward(void *state, const tess_layer_pass *pass) {
     TESS_TRY(gather_input(layer, pass, &all));
     TESS_TRY(tess_tp_terms(pass->tp, &grad, pass->run->tokens, &partial));
     TESS_TRY(add_loss(layer, pass, all, &partial));
-    TESS_TRY(tess_tp_reduce(pass->tp, &grad, pass->run->tokens));
+    if (!pass->order) TESS_TRY(tess_tp_reduce(pass->tp, &grad, pass->run->tokens));
     TESS_TRY(tess_nn_scale(pass, &grad, &grad, layer->scale, false));
     if (!layer->norm.present) return TESS_OK;
     tess_nn_norm_args args = tess_nn_norm_of(&layer->norm, pass, tess_nn_pitched(&pass->input, 0));
     args.dy = args.dx = tess_nn_pitched(&grad, 0);
-    return pass->run->kernels->norm_backward(pass->stream, &args);
+    return tess_nn_norm_differentiate(&layer->norm, pass, args);
 }
 
 const tess_layer_ops *tess_head_layer(void) {

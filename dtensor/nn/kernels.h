@@ -3,10 +3,11 @@
  * Each slot enqueues its work and copies its arguments. Pointers are to device memory and aligned
  * to their element only; a workspace is aligned to 256 bytes, and its contents mean nothing between
  * calls. Data is of type `dtype` (f32 or bf16) unless declared otherwise, and arithmetic is f32.
- * Any count of tokens or heads may be 0. No kernel adds floats with atomics. */
+ * Any count of tokens or heads may be 0. No result depends on the order of atomics. */
 #ifndef TESS_DTENSOR_NN_KERNELS_H
 #define TESS_DTENSOR_NN_KERNELS_H
 
+#include "dtensor/core/scalar.h"
 #include "dtensor/core/util.h"
 
 #include <tessera/context.h>
@@ -120,9 +121,60 @@ typedef struct tess_attention_args {
     tess_pitched k, v, dk, dv;     /* samples * keys rows */
     float *lse;                    /* [samples, heads, queries] */
     void *workspace;
+    tess_sum_order order;
 } tess_attention_args;
 
+/* Terms of exact sums, each rounded to a multiple of `quantum`.
+ * add_terms: sums (+)= terms, which are f32.
+ * sum_rows:  each of a token's `groups` runs is added to the one row of `sums` or, with `ids`, to
+ *            the row of its id as in tess_embedding_args. With `x`, terms are first multiplied by
+ *            (x - mean) * scale. */
+typedef struct tess_nn_terms_args {
+    tess_dtype dtype;
+    bool add;
+    double quantum;
+    int64_t rows, groups, columns;
+    tess_pitched terms, x, sums;
+    const tess_norm_stats *stats;
+    const int32_t *ids;
+    int64_t first_id, id_count, frozen;
+} tess_nn_terms_args;
+
+/* -1 if the token has none. */
+TESS_SCALAR int64_t tess_row_of_sums(const tess_nn_terms_args *a, int64_t token) {
+    if (!a->ids) return 0;
+    const int64_t id = a->ids[token], row = id - a->first_id;
+    return row < 0 || row >= a->id_count || id + 1 == a->frozen ? -1 : row;
+}
+
+/* Squares span too many magnitudes for one quantum. Each of these parts has 18 bits, so that 2^35
+ * of them add up exactly. */
+enum { TESS_SQUARE_DIGITS = 4 };
+
+typedef struct tess_square_digits {
+    double first, second, third, fourth;
+} tess_square_digits;
+
+TESS_SCALAR tess_square_digits tess_digits_of_square(double value) {
+    const double square = value * value, first = tess_quantise(square, 0x1p-14);
+    const double second = tess_quantise(square - first, 0x1p-32);
+    const double third = tess_quantise(square - first - second, 0x1p-50);
+    const tess_square_digits digits = {first, second, third,
+                                       tess_quantise(square - first - second - third, 0x1p-68)};
+    return digits;
+}
+
+/* sums[i] += part i of each element's square. */
+typedef struct tess_nn_squares_args {
+    const float *data;
+    int64_t numel;
+    double *sums;
+} tess_nn_squares_args;
+
 typedef struct tess_nn_kernels {
+    tess_status (*add_terms)(tess_stream *stream, const tess_nn_terms_args *args);
+    tess_status (*sum_rows)(tess_stream *stream, const tess_nn_terms_args *args);
+    tess_status (*sum_squares)(tess_stream *stream, const tess_nn_squares_args *args);
     tess_status (*norm)(tess_stream *stream, const tess_nn_norm_args *args);
     tess_status (*norm_sums)(tess_stream *stream, const tess_nn_norm_args *args);
     tess_status (*norm_backward)(tess_stream *stream, const tess_nn_norm_args *args);

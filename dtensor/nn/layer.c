@@ -1,4 +1,4 @@
-#include "dtensor/nn/layer.h"
+#include "dtensor/nn/exact.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -30,7 +30,7 @@ static tess_status place_param(const tess_nn_site *site, tess_nn_param *param) {
                              ? site->sequence_parallel
                              : param->style == TESS_TP_SHARED || layout->part_count > 0;
     for (int32_t i = 0; partial && i < count; i++) {
-        const int64_t bytes = tess_box_numel(&boxes[i]) * (int64_t)sizeof(float);
+        const int64_t bytes = tess_box_numel(&boxes[i]) * (site->exact ? 8 : 4);
         param->summed_bytes += 2 * (bytes - bytes / tess_max(boxes[i].replicas, 1));
     }
     return TESS_OK;
@@ -84,6 +84,8 @@ tess_status tess_layer_add_param(tess_layer_setup *setup, const tess_layer_param
     TESS_TRY(tess_tp_plan_create(&rule, 1, &whole, 1, &param->plan));
     TESS_TRY(place_param(site, param));
     TESS_TRY(choose_frozen(site, param));
+    const int64_t *dims = param->local.dims;
+    if (site->exact && spec.shape.ndim == 2) tess_exact_need_grad(setup, dims[0], dims[1]);
     if (local) *local = param->local;
     return TESS_OK;
 }
@@ -164,20 +166,25 @@ static int64_t gathered_bytes(tess_layer_setup *setup, int64_t width, bool float
     return float8 ? tess_nn_stride(width, TESS_F8_E4M3) : row_bytes(setup, width);
 }
 
-static int64_t summed_bytes(tess_layer_setup *setup, int64_t width) {
-    return (2 - tess_nn_site_of(setup)->sequence_parallel) * row_bytes(setup, width);
+int64_t tess_nn_plan_sum(tess_layer_setup *setup, int64_t width) {
+    const tess_nn_site *site = tess_nn_site_of(setup);
+    const int64_t gather = site->sequence_parallel ? 0 : row_bytes(setup, width);
+    if (!site->exact) return row_bytes(setup, width) + gather;
+    tess_exact_need_sums(setup, width);
+    return tess_nn_stride(width, setup->dtype) * (int64_t)sizeof(double) + gather;
 }
 
 void tess_nn_count_column(tess_layer_setup *setup, int64_t width, bool gathers_again, bool float8) {
     tess_nn_traffic *traffic = tess_nn_site_of(setup)->traffic;
     const int64_t gathered = gathered_bytes(setup, width, float8);
     traffic[TESS_NN_FORWARD].moved_bytes += gathered;
-    traffic[TESS_NN_BACKWARD].moved_bytes += summed_bytes(setup, width) + gathers_again * gathered;
+    traffic[TESS_NN_BACKWARD].moved_bytes +=
+        tess_nn_plan_sum(setup, width) + gathers_again * gathered;
 }
 
 void tess_nn_count_row(tess_layer_setup *setup, int64_t width, tess_nn_phase forward, bool float8) {
     tess_nn_traffic *traffic = tess_nn_site_of(setup)->traffic;
-    traffic[forward].moved_bytes += summed_bytes(setup, width);
+    traffic[forward].moved_bytes += tess_nn_plan_sum(setup, width);
     traffic[TESS_NN_BACKWARD].moved_bytes += gathered_bytes(setup, width, float8);
 }
 

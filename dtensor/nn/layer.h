@@ -44,7 +44,8 @@ typedef struct tess_nn_site {
     tess_nn_traffic traffic[TESS_NN_BACKWARD + 1];
 
     int32_t tp_rank, tp_size, threads;
-    bool sequence_parallel, documents, fast_attention;
+    bool sequence_parallel, documents, fast_attention, exact;
+    int64_t kv_heads; /* the greatest common divisor of the layers' so far, or 0 */
     double init_deviation, lora_alpha;
     int64_t lora_rank;
     tess_patterns frozen, lora_targets;
@@ -58,7 +59,7 @@ typedef struct tess_nn_site {
     tess_nn_shared *shared;
     size_t param_capacity, shared_capacity;
     int32_t param_count, shared_count;
-    int64_t workspace_bytes, table_bytes;
+    int64_t workspace_bytes, table_bytes, sum_bytes;
     int64_t vocabulary; /* ids must be below it; 0 if no layer of ours reads them */
     int32_t head;       /* 1 + the index of the head's weight, or 0 */
 } tess_nn_site;
@@ -70,6 +71,11 @@ static inline tess_nn_site *tess_nn_site_of(tess_layer_setup *setup) {
 /* The parameter at place `index` of the layer that is declaring itself. */
 static inline tess_nn_param *tess_nn_declared(tess_layer_setup *setup, int32_t index) {
     return &tess_nn_site_of(setup)->params[tess_nn_site_of(setup)->first_param + index];
+}
+
+/* Exact mode allows the TP sizes that divide this. */
+static inline int64_t tess_nn_ways(const tess_nn_site *site) {
+    return site->kv_heads ? site->kv_heads : 8;
 }
 
 void tess_nn_site_release(tess_nn_site *site);
@@ -92,6 +98,10 @@ typedef struct tess_nn_run {
     void *workspace;                 /* for the length of one kernel */
     size_t workspace_bytes;
     tess_nn_measured *measured; /* NULL in a model without fp8 products */
+    bool input_split;           /* of the running layer */
+    int64_t ways;               /* these three are for exact.h */
+    double *sums;
+    double gradient_quantum;
     tess_tp_loss *loss;
     int64_t first_sample; /* within the step */
     int64_t position;     /* tess_model_predict's, like `logits` */
@@ -143,6 +153,10 @@ static inline void tess_nn_need_workspace(tess_layer_setup *setup, int64_t bytes
     tess_nn_site *site = tess_nn_site_of(setup);
     site->workspace_bytes = tess_max(site->workspace_bytes, bytes);
 }
+
+/* What a sum over TP into rows of `width` adds to moved_bytes. Exact mode also reserves its room.
+ */
+int64_t tess_nn_plan_sum(tess_layer_setup *setup, int64_t width);
 
 /* Counts the collectives of a layer that gathers its input, or else that sums its output. */
 void tess_nn_count_column(tess_layer_setup *setup, int64_t width, bool gathers_again, bool float8);

@@ -30,7 +30,9 @@ tess_status tess_nn_linear_declare(tess_nn_linear *linear, tess_layer_setup *set
                                    tess_nn_linear_spec spec) {
     const bool transposed =
         spec.style == TESS_TP_COLUMN_TRANSPOSED || spec.style == TESS_TP_ROW_TRANSPOSED;
-    *linear = (tess_nn_linear){.bias = -1, .is_row = is_row(spec.style)};
+    *linear = (tess_nn_linear){.bias = -1, .is_row = is_row(spec.style), .transposed = transposed};
+    linear->features =
+        tess_features_of(linear->is_row ? spec.inputs : spec.outputs, spec.parts, spec.part_count);
     tess_layer_param param = {.name = "weight",
                               .shape = TESS_SHAPE(transposed ? spec.inputs : spec.outputs,
                                                   transposed ? spec.outputs : spec.inputs),
@@ -92,8 +94,11 @@ tess_status tess_nn_linear_forward(const tess_nn_linear *linear, const tess_laye
     tess_tp_linear args = arguments(linear, pass, x, x, flags);
     args.output = (tess_tp_result){y, (flags & TESS_NN_ADD) != 0, 0};
     if (linear->bias >= 0) args.bias = pass->params[linear->bias];
-    if (y || args.saved)
+    if (y && pass->order) {
+        TESS_TRY(tess_exact_linear_forward(linear, pass, &args));
+    } else if (y || args.saved) {
         TESS_TRY((linear->is_row ? tess_tp_row_forward : tess_tp_column_forward)(pass->tp, &args));
+    }
     return tess_lora_forward(&linear->lora, pass, x, y);
 }
 
@@ -109,7 +114,9 @@ tess_status tess_nn_linear_backward(const tess_nn_linear *linear, const tess_lay
     if (of_params && linear->bias >= 0) args.bias_grad = pass->grads[linear->bias];
     if (flags & TESS_NN_ADD) args.weight_grad.add = args.bias_grad.add = true;
     if (dx) TESS_TRY(tess_lora_begin_backward(&linear->lora, pass, dy));
-    if (dx || linear->trained) {
+    if ((dx || linear->trained) && pass->order) {
+        TESS_TRY(tess_exact_linear_backward(linear, pass, &args));
+    } else if (dx || linear->trained) {
         TESS_TRY(
             (linear->is_row ? tess_tp_row_backward : tess_tp_column_backward)(pass->tp, &args));
     }
@@ -122,6 +129,10 @@ tess_status tess_nn_row_input_grad(const tess_nn_linear *linear, const tess_laye
     *all = *dy;
     if (!linear->trained || linear->float8)
         return tess_nn_linear_backward(linear, pass, NULL, dy, dx, 0);
+    if (pass->order) {
+        TESS_TRY(tess_nn_every_token(pass, dy, all));
+        return tess_nn_linear_backward(linear, pass, NULL, all, dx, TESS_NN_LOCAL);
+    }
     tess_tp_linear args = arguments(linear, pass, NULL, dy, 0);
     args.output_grad = dy;
     args.input_grad.tensor = dx;

@@ -15,7 +15,8 @@ typedef struct tess_nn_linear_spec {
 
 typedef struct tess_nn_linear {
     int32_t weight, bias; /* places in a pass's `params`; -1 for no bias */
-    bool is_row;
+    bool is_row, transposed;
+    tess_features features;
     bool trained;            /* the weight or the bias is */
     int64_t inputs, outputs; /* on this rank */
     bool float8;             /* it multiplies in fp8 */
@@ -51,5 +52,17 @@ tess_status tess_nn_linear_backward(const tess_nn_linear *linear, const tess_lay
 /* A row layer's input gradient alone. *all is every token of `dy`, for a TESS_NN_LOCAL call. */
 tess_status tess_nn_row_input_grad(const tess_nn_linear *linear, const tess_layer_pass *pass,
                                    const tess_tensor *dy, const tess_tensor *dx, tess_tensor *all);
+
+/* exact_linear.c */
+
+/* tess_tp_gather for a padded activation. */
+tess_status tess_nn_every_token(const tess_layer_pass *pass, const tess_tensor *residual,
+                                tess_tensor *all);
+
+/* They take neither output.add nor input_grad.add. A `local` column layer's weight is whole. */
+tess_status tess_exact_linear_forward(const tess_nn_linear *linear, const tess_layer_pass *pass,
+                                      const tess_tp_linear *args);
+tess_status tess_exact_linear_backward(const tess_nn_linear *linear, const tess_layer_pass *pass,
+                                       const tess_tp_linear *args);
 
 #endif

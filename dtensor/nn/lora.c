@@ -22,6 +22,8 @@ static tess_status add_pair(tess_lora *lora, tess_layer_setup *setup, const char
                           .style = TESS_TP_SEQUENCE};
     tess_layer_param *cut = lora->is_row ? &a : &b;
     if (!lora->whole) cut->style = lora->is_row ? TESS_TP_ROW : TESS_TP_COLUMN;
+    lora->pairs[lora->count].features =
+        tess_features_of(shape.dims[lora->is_row], parts, part_count);
     cut->part_count = part_count;
     cut->parts = part_count ? unnamed : NULL;
 
@@ -75,7 +77,7 @@ static tess_status add_pairs(tess_lora *lora, tess_layer_setup *setup, tess_nn_p
 
 tess_status tess_lora_declare(tess_lora *lora, tess_layer_setup *setup, int32_t weight, bool is_row,
                               int64_t inputs) {
-    const tess_nn_site *site = tess_nn_site_of(setup);
+    tess_nn_site *site = tess_nn_site_of(setup);
     if (!site->lora_rank) return TESS_OK;
     const tess_nn_param param = site->params[site->first_param + weight];
     *lora = (tess_lora){.is_row = is_row,
@@ -92,92 +94,83 @@ tess_status tess_lora_declare(tess_lora *lora, tess_layer_setup *setup, int32_t 
     lora->passing = tess_nn_reserve(setup, width, 0);
     if (is_row) tess_nn_count_row(setup, width, TESS_NN_FORWARD, false);
     if (is_column) tess_nn_count_column(setup, width, false, false);
+    if (site->exact && site->sequence_parallel) { /* the gathers of tess_exact_weight_grad */
+        const int64_t gathered =
+            width + tess_nn_stride(is_row ? lora->pairs[0].count : inputs, setup->dtype);
+        site->traffic[TESS_NN_BACKWARD].moved_bytes +=
+            lora->count * gathered * (int64_t)tess_dtype_bytes(setup->dtype);
+    }
     return TESS_OK;
 }
 
-typedef struct operand {
-    tess_matrix matrix;
-    int64_t rows, columns;
-} operand;
-
-static operand columns_of(const tess_tensor *rows, int64_t first, int64_t count) {
-    const tess_pitched at = tess_nn_pitched(rows, first);
-    return (operand){{at.data, rows->dtype, 0, at.stride, 0}, rows->shape.dims[0], count};
+static tess_operand narrow(const tess_lora *lora, tess_operand h, int32_t pair) {
+    return tess_some_columns(h, pair * lora->stride, lora->rank);
 }
 
-static operand all_of(const tess_tensor *rows) {
-    return columns_of(rows, 0, rows->shape.dims[1]);
+static tess_operand wide(const tess_lora *lora, const tess_tensor *y, int32_t pair) {
+    return tess_some_columns(tess_operand_of_rows(y), lora->pairs[pair].first,
+                             lora->pairs[pair].count);
 }
 
-static operand narrow(const tess_lora *lora, const tess_tensor *h, int32_t pair) {
-    return columns_of(h, pair * lora->stride, lora->rank);
+static tess_operand buffer(const tess_layer_pass *pass, tess_nn_buffer which) {
+    const tess_tensor rows = tess_nn_rows(pass, which);
+    return tess_operand_of_rows(&rows);
 }
 
-static operand wide(const tess_lora *lora, const tess_tensor *y, int32_t pair) {
-    return columns_of(y, lora->pairs[pair].first, lora->pairs[pair].count);
-}
-
-static operand matrix(const tess_tensor *t) {
-    return (operand){{t->data, t->dtype, 0, 0, 0}, t->shape.dims[0], t->shape.dims[1]};
-}
-
-static operand value(const tess_layer_pass *pass, int32_t param) {
-    return matrix(tess_dtensor_local(pass->params[param]));
-}
-
-static operand transposed(operand x) {
-    x.matrix.transposed = 1;
-    return (operand){x.matrix, x.columns, x.rows};
-}
-
-static tess_status multiply(const tess_layer_pass *pass, operand c, bool add, float scale,
-                            operand a, operand b) {
-    const tess_gemm gemm = TESS_GEMM(c.rows, c.columns, a.columns, a.matrix, b.matrix, c.matrix,
-                                     .alpha = scale, .accumulate = add);
-    return tess_op_gemm(pass->stream, &gemm);
-}
-
-static tess_status set_grad(const tess_layer_pass *pass, int32_t param, float scale, operand a,
-                            operand b) {
+/* The gradient a^T * b, where both are residual activations or neither. */
+static tess_status set_grad(const tess_layer_pass *pass, int32_t param, bool residual, float scale,
+                            tess_operand a, tess_operand b) {
     const tess_tp_result grad = pass->grads[param];
     if (!grad.tensor) return TESS_OK;
-    return multiply(pass, matrix(grad.tensor), grad.add, scale, transposed(a), b);
+    const tess_operand c = tess_operand_of(grad.tensor);
+    if (!pass->order) {
+        return tess_multiply(pass->stream, pass->order, c, grad.add, scale, tess_transposed(a), b);
+    }
+    return tess_exact_weight_grad(pass, c, grad.add, residual,
+                                  (tess_exact_product){pass->order, scale, a, b});
 }
 
-/* Both passes multiply into a narrow matrix, and then either sum it over the ranks or gather its
- * tokens. This sets *product to where those products go. */
-static tess_status begin_move(const tess_lora *lora, const tess_layer_pass *pass,
-                              const tess_tensor *to, bool sums, tess_tensor *product) {
-    *product = *to;
-    if (lora->whole) return TESS_OK;
-    if (sums) return tess_tp_terms(pass->tp, to, pass->run->tokens, product);
-    if (pass->run->scattered) *product = tess_nn_rows(pass, lora->passing);
-    return TESS_OK;
-}
-
-static tess_status end_move(const tess_lora *lora, const tess_layer_pass *pass,
-                            const tess_tensor *to, bool sums, const tess_tensor *product) {
-    if (lora->whole) return TESS_OK;
-    if (sums) return tess_tp_reduce(pass->tp, to, pass->run->tokens);
-    tess_tensor all;
-    TESS_TRY(tess_tp_gather(pass->tp, product, pass->run->tokens, &all));
-    return tess_nn_scale(pass, to, &all, 1, false);
+/* Both passes multiply into the narrow matrix `to`, and then either sum it over the ranks or gather
+ * its tokens. */
+static tess_status narrow_products(const tess_lora *lora, const tess_layer_pass *pass,
+                                   tess_nn_buffer to, bool sums,
+                                   const tess_exact_product *products) {
+    const tess_tensor result = tess_nn_rows(pass, to);
+    const bool gathers = !sums && !lora->whole && pass->run->scattered;
+    sums &= !lora->whole;
+    tess_tensor own = gathers ? tess_nn_rows(pass, lora->passing) : result, all;
+    if (sums) TESS_TRY(tess_tp_terms(pass->tp, &result, pass->run->tokens, &own));
+    for (int32_t i = 0; i < lora->count; i++) {
+        const tess_exact_product p = products[i];
+        if (sums && pass->order) {
+            TESS_TRY(tess_exact_add_segments(pass, narrow(lora, tess_exact_sums(pass, &result), i),
+                                             false, lora->pairs[i].features, p));
+        } else {
+            TESS_TRY(tess_multiply(pass->stream, p.order, narrow(lora, tess_operand_of(&own), i),
+                                   false, p.scale, p.a, p.b));
+        }
+    }
+    if (sums && pass->order) return tess_exact_finish(pass, &result);
+    if (sums) return tess_tp_reduce(pass->tp, &result, pass->run->tokens);
+    if (!gathers) return TESS_OK;
+    TESS_TRY(tess_tp_gather(pass->tp, &own, pass->run->tokens, &all));
+    return tess_nn_scale(pass, &result, &all, 1, false);
 }
 
 tess_status tess_lora_forward(const tess_lora *lora, const tess_layer_pass *pass,
                               const tess_tensor *x, const tess_tensor *y) {
     if (lora->count == 0) return TESS_OK;
-    const tess_tensor h = tess_nn_rows(pass, lora->h);
-    tess_tensor product;
-    TESS_TRY(begin_move(lora, pass, &h, lora->is_row, &product));
+    tess_exact_product products[TESS_LORA_MAX_PAIRS];
     for (int32_t i = 0; i < lora->count; i++) {
-        TESS_TRY(multiply(pass, narrow(lora, &product, i), false, 1, all_of(x),
-                          transposed(value(pass, lora->pairs[i].a))));
+        products[i] =
+            (tess_exact_product){pass->order, 1, tess_operand_of_rows(x),
+                                 tess_transposed(tess_operand_of_param(pass, lora->pairs[i].a))};
     }
-    TESS_TRY(end_move(lora, pass, &h, lora->is_row, &product));
+    TESS_TRY(narrow_products(lora, pass, lora->h, lora->is_row, products));
     for (int32_t i = 0; y && i < lora->count; i++) {
-        TESS_TRY(multiply(pass, wide(lora, y, i), true, lora->scale, narrow(lora, &h, i),
-                          transposed(value(pass, lora->pairs[i].b))));
+        TESS_TRY(tess_multiply(pass->stream, pass->order, wide(lora, y, i), true, lora->scale,
+                               narrow(lora, buffer(pass, lora->h), i),
+                               tess_transposed(tess_operand_of_param(pass, lora->pairs[i].b))));
     }
     return TESS_OK;
 }
@@ -185,33 +178,32 @@ tess_status tess_lora_forward(const tess_lora *lora, const tess_layer_pass *pass
 tess_status tess_lora_begin_backward(const tess_lora *lora, const tess_layer_pass *pass,
                                      const tess_tensor *dy) {
     if (lora->count == 0) return TESS_OK;
-    const tess_tensor h = tess_nn_rows(pass, lora->h), dh = tess_nn_rows(pass, lora->h_grad);
-    tess_tensor product;
-    TESS_TRY(begin_move(lora, pass, &dh, !lora->is_row, &product));
+    tess_exact_product products[TESS_LORA_MAX_PAIRS];
     for (int32_t i = 0; i < lora->count; i++) {
         const int32_t b = lora->pairs[i].b;
-        TESS_TRY(multiply(pass, narrow(lora, &product, i), false, lora->scale, wide(lora, dy, i),
-                          value(pass, b)));
-        TESS_TRY(set_grad(pass, b, lora->scale, wide(lora, dy, i), narrow(lora, &h, i)));
+        products[i] = (tess_exact_product){pass->order, lora->scale, wide(lora, dy, i),
+                                           tess_operand_of_param(pass, b)};
+        TESS_TRY(set_grad(pass, b, !lora->h.split, lora->scale, products[i].a,
+                          narrow(lora, buffer(pass, lora->h), i)));
     }
-    return end_move(lora, pass, &dh, !lora->is_row, &product);
+    return narrow_products(lora, pass, lora->h_grad, !lora->is_row, products);
 }
 
 tess_status tess_lora_add_input_grad(const tess_lora *lora, const tess_layer_pass *pass,
                                      const tess_tensor *dx) {
-    const tess_tensor dh = tess_nn_rows(pass, lora->h_grad);
     for (int32_t i = 0; i < lora->count; i++) {
-        TESS_TRY(multiply(pass, all_of(dx), true, 1, narrow(lora, &dh, i),
-                          value(pass, lora->pairs[i].a)));
+        TESS_TRY(tess_multiply(pass->stream, pass->order, tess_operand_of_rows(dx), true, 1,
+                               narrow(lora, buffer(pass, lora->h_grad), i),
+                               tess_operand_of_param(pass, lora->pairs[i].a)));
     }
     return TESS_OK;
 }
 
 tess_status tess_lora_end_backward(const tess_lora *lora, const tess_layer_pass *pass,
                                    const tess_tensor *x) {
-    const tess_tensor dh = tess_nn_rows(pass, lora->h_grad);
     for (int32_t i = 0; i < lora->count; i++) {
-        TESS_TRY(set_grad(pass, lora->pairs[i].a, 1, narrow(lora, &dh, i), all_of(x)));
+        TESS_TRY(set_grad(pass, lora->pairs[i].a, !lora->is_row, 1,
+                          narrow(lora, buffer(pass, lora->h_grad), i), tess_operand_of_rows(x)));
     }
     return TESS_OK;
 }

@@ -6,7 +6,7 @@
 #ifndef TESS_DTENSOR_NN_LORA_H
 #define TESS_DTENSOR_NN_LORA_H
 
-#include "dtensor/nn/layer.h"
+#include "dtensor/nn/exact.h"
 
 enum { TESS_LORA_MAX_PAIRS = 3 };
 
@@ -14,6 +14,7 @@ typedef struct tess_lora {
     struct {
         int32_t a, b;         /* places in a pass's `params` */
         int64_t first, count; /* its columns of y */
+        tess_features features;
     } pairs[TESS_LORA_MAX_PAIRS];
     int32_t count;
     bool is_row, whole;

@@ -1,5 +1,7 @@
 #include "dtensor/nn/norm.h"
 
+#include "dtensor/nn/exact.h"
+
 #include <math.h>
 
 static tess_status declare_runs(tess_nn_norm *norm, tess_layer_setup *setup,
@@ -60,16 +62,31 @@ tess_nn_norm_args tess_nn_norm_of(const tess_nn_norm *norm, const tess_layer_pas
     args.workspace = pass->run->workspace;
     args.weight = tess_dtensor_local(pass->params[norm->weight])->data;
     if (norm->bias >= 0) args.bias = tess_dtensor_local(pass->params[norm->bias])->data;
-    if (!pass->grads) return args;
-    float *discarded = (float *)((char *)pass->scratch + norm->discarded);
-    const tess_tp_result *weight = &pass->grads[norm->weight];
-    args.dweight = weight->tensor ? weight->tensor->data : discarded;
-    args.accumulate_dweight = weight->add;
-    if (norm->bias < 0) return args;
-    const tess_tp_result *bias = &pass->grads[norm->bias];
-    args.dbias = bias->tensor ? bias->tensor->data : discarded + args.width;
-    args.accumulate_dbias = bias->add;
     return args;
+}
+
+tess_status tess_nn_norm_differentiate(const tess_nn_norm *norm, const tess_layer_pass *pass,
+                                       tess_nn_norm_args args) {
+    tess_tp_result weight = pass->grads[norm->weight], bias = {0};
+    if (norm->bias >= 0) bias = pass->grads[norm->bias];
+    if (pass->order) {
+        tess_nn_terms_args terms = {.dtype = args.dtype,
+                                    .rows = args.tokens,
+                                    .groups = args.groups,
+                                    .columns = args.width,
+                                    .terms = args.dy,
+                                    .stats = args.stats};
+        TESS_TRY(tess_exact_sum_rows(pass, bias, terms));
+        terms.x = args.x;
+        TESS_TRY(tess_exact_sum_rows(pass, weight, terms));
+        weight = bias = (tess_tp_result){0};
+    }
+    float *discarded = (float *)((char *)pass->scratch + norm->discarded);
+    args.dweight = weight.tensor ? weight.tensor->data : discarded;
+    args.accumulate_dweight = weight.add;
+    if (norm->bias >= 0) args.dbias = bias.tensor ? bias.tensor->data : discarded + args.width;
+    args.accumulate_dbias = bias.add;
+    return pass->run->kernels->norm_backward(pass->stream, &args);
 }
 
 static tess_status declare(void *state, const void *opts, tess_layer_setup *setup) {
@@ -88,7 +105,7 @@ static tess_status backward(void *state, const tess_layer_pass *pass) {
     tess_nn_norm_args args = tess_nn_norm_of(state, pass, tess_nn_pitched(&pass->input, 0));
     args.dy = tess_nn_pitched(&pass->output_grad, 0);
     args.dx = tess_nn_pitched(&pass->input_grad, 0);
-    return pass->run->kernels->norm_backward(pass->stream, &args);
+    return tess_nn_norm_differentiate(state, pass, args);
 }
 
 const tess_layer_ops *tess_norm_layer(void) {

@@ -22,8 +22,11 @@ tess_status tess_nn_norm_declare_split(tess_nn_norm *norm, tess_layer_setup *set
                                        const tess_norm_opts *opts, tess_layer_param weight,
                                        int64_t groups);
 
-/* The arguments for `x`, with the parameters' gradients if the pass is a backward one. */
 tess_nn_norm_args tess_nn_norm_of(const tess_nn_norm *norm, const tess_layer_pass *pass,
                                   tess_pitched x);
+
+/* Also writes the parameters' gradients. */
+tess_status tess_nn_norm_differentiate(const tess_nn_norm *norm, const tess_layer_pass *pass,
+                                       tess_nn_norm_args args);
 
 #endif

@@ -4,7 +4,7 @@
 
 tess_status tess_residual_declare_column(tess_residual *block, tess_layer_setup *setup,
                                          const tess_norm_opts *pre_norm, tess_nn_linear_spec spec) {
-    block->alone = tess_nn_site_of(setup)->tp_size == 1;
+    block->alone = tess_nn_site_of(setup)->tp_size == 1 && !tess_nn_site_of(setup)->exact;
     spec.inputs = setup->input_width;
     spec.in_block = true;
     TESS_TRY(tess_nn_norm_declare(&block->pre_norm, setup, pre_norm));
@@ -95,7 +95,7 @@ tess_status tess_residual_row_grad(const tess_residual *block, const tess_layer_
     args.dx = tess_nn_pitched(spare, 0);
     *grad = spare;
     TESS_TRY(tess_nn_watch(pass, spare, &args.absmax));
-    return pass->run->kernels->norm_backward(pass->stream, &args);
+    return tess_nn_norm_differentiate(&block->post_norm, pass, args);
 }
 
 /* The weight's gradient needs the norm's output, which is not saved. On one rank the norm's
@@ -117,6 +117,6 @@ tess_status tess_residual_column_backward(const tess_residual *block, const tess
     args.residual = tess_nn_pitched(&pass->output_grad, 0);
     if (weight_last) args.y = tess_nn_pitched(&x, 0);
     TESS_TRY(tess_nn_watch(pass, dx, &args.absmax));
-    TESS_TRY(pass->run->kernels->norm_backward(pass->stream, &args));
+    TESS_TRY(tess_nn_norm_differentiate(&block->pre_norm, pass, args));
     return weight_last ? tess_nn_linear_backward(&block->column, pass, &x, grad, NULL, 0) : TESS_OK;
 }

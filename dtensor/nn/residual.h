@@ -12,7 +12,7 @@ typedef struct tess_residual {
     tess_nn_buffer projected; /* the column layer's output, saved */
     tess_nn_buffer branch;    /* the row layer's output, saved for post_norm */
     double scale;
-    bool alone; /* TP has one rank */
+    bool alone; /* TP has one rank, and results may differ from those of more */
 } tess_residual;
 
 /* Declare the parts before and after f. The specs need no width on their whole side. */

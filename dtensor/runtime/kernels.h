@@ -171,6 +171,7 @@ typedef struct tess_cross_entropy_args {
     double *loss;
     float grad_scale;
     bool accumulate; /* of the loss */
+    double quantum;  /* unless 0, each token's share of the loss is rounded to a multiple of it */
 } tess_cross_entropy_args;
 
 /* cuBLASLt wants rows of 8-bit floats to start on a multiple of this. */

@@ -174,6 +174,10 @@ tess_status tess_op_gemm(tess_stream *stream, const tess_gemm *gemm) {
     tess_gemm g;
     TESS_TRY(TESS_IMPORT(tess_gemm, &g, gemm));
     TESS_TRY(check_gemm(&g));
+    TESS_TRY(tess_reserved_check(g.reserved, "tess_gemm"));
+    if ((unsigned)g.order > TESS_ORDER_FIXED_ALIGNED) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "%d is no order of a product's sum", (int)g.order);
+    }
     if (g.m == 0 || g.n == 0) return TESS_OK;
     if (g.k == 0) return g.accumulate ? TESS_OK : zero_result(stream, &g);
     return kernels_of(stream)->gemm(stream, &g);

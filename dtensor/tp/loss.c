@@ -134,6 +134,20 @@ static tess_status add_block(const tess_tp *tp, const tess_cross_entropy_args *a
     return tess_tp_kernels(tp)->cross_entropy(tp->stream, args);
 }
 
+tess_cross_entropy_args tess_tp_loss_arguments(const tess_tp_loss *loss) {
+    return (tess_cross_entropy_args){.ignore_index = loss->ignore_index,
+                                     .columns = loss->columns.end - loss->columns.begin,
+                                     .first_column = loss->columns.begin,
+                                     .vocabulary = loss->vocabulary,
+                                     .stats = loss->stats,
+                                     .shard = loss->tp->rank,
+                                     .shards = loss->tp->size,
+                                     .token_count = &loss->values[COUNT],
+                                     .loss = &loss->values[MEAN],
+                                     .grad_scale = loss->grad_scale,
+                                     .accumulate = true};
+}
+
 tess_status tess_tp_cross_entropy(tess_tp_loss *loss, const tess_tensor *logits,
                                   const tess_tensor *targets, const tess_tensor *logits_grad) {
     TESS_REQUIRE(loss);
@@ -157,24 +171,13 @@ tess_status tess_tp_cross_entropy_padded(tess_tp_loss *loss, const tess_tensor *
     }
 
     for (int64_t first = 0; first < tokens; first += TESS_LOSS_CHUNK_TOKENS) {
-        const tess_cross_entropy_args args = {
-            .logits = tess_element(values.data, values.dtype, first * (width + padding)),
-            .grad = tess_element(grad.data, values.dtype, first * (width + padding)),
-            .dtype = values.dtype,
-            .ignore_index = loss->ignore_index,
-            .targets = tess_element(targets->data, TESS_I32, first),
-            .tokens = tess_min(TESS_LOSS_CHUNK_TOKENS, tokens - first),
-            .columns = width,
-            .padding = padding,
-            .first_column = loss->columns.begin,
-            .vocabulary = loss->vocabulary,
-            .stats = loss->stats,
-            .shard = tp->rank,
-            .shards = tp->size,
-            .token_count = &loss->values[COUNT],
-            .loss = &loss->values[MEAN],
-            .grad_scale = loss->grad_scale,
-            .accumulate = true};
+        tess_cross_entropy_args args = tess_tp_loss_arguments(loss);
+        args.logits = tess_element(values.data, values.dtype, first * (width + padding));
+        args.grad = tess_element(grad.data, values.dtype, first * (width + padding));
+        args.dtype = values.dtype;
+        args.targets = tess_element(targets->data, TESS_I32, first);
+        args.tokens = tess_min(TESS_LOSS_CHUNK_TOKENS, tokens - first);
+        args.padding = padding;
         TESS_TRY(add_block(tp, &args));
     }
     return TESS_OK;

@@ -148,6 +148,9 @@ tess_status tess_tp_row_backward_keeping(tess_tp *tp, const tess_tp_linear *args
 /* The loss takes tokens in chunks of this many, so that one small buffer serves any number. */
 #define TESS_LOSS_CHUNK_TOKENS 4096
 
+/* What the loss's kernels take that does not depend on the tokens. */
+tess_cross_entropy_args tess_tp_loss_arguments(const tess_tp_loss *loss);
+
 /* tess_tp_cross_entropy for logits with `padding` elements after each row. */
 tess_status tess_tp_cross_entropy_padded(tess_tp_loss *loss, const tess_tensor *logits,
                                          const tess_tensor *targets, const tess_tensor *logits_grad,

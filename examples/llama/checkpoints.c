@@ -135,7 +135,7 @@ static tess_status warn_of_other_lines(const llama_trainer *t) {
 }
 
 tess_status llama_checkpoints_open(llama_trainer *t) {
-    if (!t->resumed && !t->options->save) return TESS_OK;
+    if (!t->resumed && !t->options->save && !t->options->digest) return TESS_OK;
     TRY(tess_group_agree(t->everyone, list_state(t)));
     if (t->resumed) TRY(resume(t));
     TRY(llama_settings_store(t));

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # demo.sh BUILD_DIR [FLAG...]
 #
-# Trains a small byte-level Llama from random weights on 2 x 2 ranks, saves it, resumes on 3 x 1 and
-# prints what it has learnt to write. Further flags go to tessera-llama. Its files stay in
+# Trains a small byte-level Llama from random weights on 2 x 2 ranks, resumes its half-way checkpoint
+# on 3 x 1 to the same bits, and prints what it has learnt to write. Further flags go to tessera-llama. Its files stay in
 # BUILD_DIR/demo.
 set -euo pipefail
 
@@ -41,13 +41,23 @@ texts=(/usr/share/common-licenses/{GPL-2,GPL-3,LGPL-2.1,GFDL-1.3,MPL-2.0,Apache-
 # One line of it in each paragraph, and paragraphs of all the files in turn.
 awk -v RS= '{ $1 = $1; print FNR, $0 }' "${texts[@]}" | sort -n -s | cut -d ' ' -f 2- >"$work/text.txt"
 
-flags=(--model "$work/model" --data "$work/text.txt" --save "$work/checkpoints" --batch 12 --seq 64
-    --lr 6e-3 --warmup 30 --decay-steps 1200 --min-lr 3e-4 --log-every 100)
+flags=(--model "$work/model" --data "$work/text.txt" --batch 12 --seq 64 --steps 800 --exact --digest
+    --lr 6e-3 --warmup 30 --decay-steps 800 --min-lr 3e-4 --log-every 100)
 
 echo "== Training on 2 x 2 ranks: FSDP over tensor parallelism"
-mpirun -n 4 "$trainer" "${flags[@]}" --dp 2 --tp 2 --steps 400 "$@"
+mpirun -n 4 "$trainer" "${flags[@]}" --dp 2 --tp 2 --save "$work/checkpoints" --save-every 400 "$@" |
+    tee "$work/unbroken.log"
 
 echo
-echo "== Resuming on 3 x 1 ranks, then writing from a prompt"
-mpirun -n 3 "$trainer" "${flags[@]}" --dp 3 --steps 1200 --resume auto \
-    --sample 400 --temperature 0.6 --prompt "You may " "$@"
+echo "== Running the second half again on 3 x 1 ranks, then writing from a prompt"
+mpirun -n 3 "$trainer" "${flags[@]}" --dp 3 --resume "$work/checkpoints/step-400" \
+    --sample 400 --temperature 0.6 --prompt "You may " "$@" | tee "$work/moved.log"
+
+last_digest() {
+    grep -oE 'digest\W+[0-9a-f]{16}' "$1" | tail -n 1 | grep -oE '[0-9a-f]{16}'
+}
+unbroken=$(last_digest "$work/unbroken.log")
+moved=$(last_digest "$work/moved.log")
+echo
+echo "== Weights and optimizer state: $unbroken on 2 x 2, and $moved after the move to 3 x 1"
+[ "$unbroken" = "$moved" ]

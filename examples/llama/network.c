@@ -106,6 +106,7 @@ tess_status llama_network_create(llama_network *n, const llama_config *c, const 
                                                .recompute = o->recompute, .documents = o->pack,
                                                .fast_attention = o->fast_attention);
     if (o->dtype == LLAMA_FP8) TRY(tess_float8_create(&n->opts.linear_extension));
+    n->opts.exact = o->exact;
     n->opts.frozen = o->freeze;
     n->opts.lora_rank = o->lora;
     n->opts.lora_alpha = o->lora_alpha;

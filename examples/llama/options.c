@@ -41,6 +41,7 @@ static const flag flags[] = {
     {"device", CHOICE, AT(device), "cpu|cuda", "cpu", "the back end"},
     {"fast-attention", SWITCH, AT(fast_attention), "", NULL,
      "on CUDA, a faster backward that does not repeat bit for bit"},
+    {"exact", SWITCH, AT(exact), "", NULL, "give the same bits on every mesh; overrides --fast-attention"},
     {"recompute", SWITCH, AT(recompute), "", NULL, "keep only each layer's input for backward"},
     {.name = "Fine-tuning"},
     {"freeze", TEXT, AT(freeze), "PATTERN,...", NULL, "do not train these parameters"},
@@ -76,6 +77,7 @@ static const flag flags[] = {
      "resume with the checkpoint's training flags, unless given"},
     {.name = "Output"},
     {"json", SWITCH, AT(json), "", NULL, "print one JSON object a step"},
+    {"digest", SWITCH, AT(digest), "", NULL, "add a hash of the weights and optimizer state"},
     {"log", TEXT, AT(log), "FILE", NULL, "append those objects to FILE, with or without --json"},
     {"log-every", POSITIVE, AT(log_every), "N", "1", "print only the first, last and every Nth step"},
     {"sample", POSITIVE, AT(sample), "N", NULL, "at the end, print N bytes of a byte-level model"},
@@ -89,9 +91,10 @@ static const flag flags[] = {
 
 /* The flags that decide what is learned. Checkpoints store them. */
 static const char *const stored_flags[] = {
-    "batch", "seq",   "lr",     "warmup", "decay-steps", "min-lr",       "weight-decay",
-    "clip",  "dtype", "freeze", "lora",   "lora-alpha",  "lora-targets", "base-dtype",
-    "beta1", "beta2", "eps",    "pack",   "shuffle",     "seed",         "optimizer"};
+    "batch",        "seq",        "lr",        "warmup", "decay-steps", "min-lr",
+    "weight-decay", "clip",       "dtype",     "freeze", "lora",        "lora-alpha",
+    "lora-targets", "base-dtype", "beta1",     "beta2",  "eps",         "pack",
+    "shuffle",      "seed",       "optimizer", "exact"};
 
 #define USAGE(...) FAIL(TESS_ERR_ARGUMENT, __VA_ARGS__)
 
@@ -105,6 +108,10 @@ static tess_status check_stored_flags(const llama_options *o) {
         return USAGE("--dtype fp8 and --base-dtype nf4 would both quantise the blocks' weights");
     }
     if (o->beta1 >= 1 || o->beta2 >= 1) return USAGE("--beta1 and --beta2 must be below 1");
+    if (o->exact && o->optimizer == LLAMA_MUON) {
+        return USAGE(
+            "--exact cannot hold with Muon, whose products are not summed in a fixed order");
+    }
     if (o->min_lr > o->lr) return USAGE("--min-lr is above --lr");
     if (o->decay_steps && o->decay_steps <= o->warmup) {
         return USAGE("--decay-steps counts from the first step, so it must be above --warmup");

@@ -29,8 +29,8 @@ typedef struct llama_options {
     bool pack, shuffle, val_all;
     double lr, min_lr, weight_decay, clip, temperature;
     int data_format, optimizer, dtype, device, storage, strategy; /* of the enums above */
-    bool sequence_parallel, fast_attention, recompute, offload, stored_settings, json, plan, help,
-        version;
+    bool sequence_parallel, fast_attention, exact, digest, recompute, offload, stored_settings,
+        json, plan, help, version;
     char **words; /* argv, after the program's name */
 } llama_options;
 

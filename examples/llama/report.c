@@ -206,7 +206,7 @@ static void print_object(const llama_options *o, json_t *object) {
 
 static void print_json(const llama_options *o, const llama_record *r, double tokens_per_second) {
     // clang-format off
-    print_object(o, json_pack("{sI so so so sI so* sb so so so sI sI sI sI sI sI sI sI so}",
+    print_object(o, json_pack("{sI so so so sI so* sb so so so sI sI sI sI sI sI sI sI so ss*}",
         "step", (json_int_t)r->step,
         "loss", result(r->loss),
         "grad_norm", result(r->grad_norm),
@@ -225,7 +225,8 @@ static void print_json(const llama_options *o, const llama_record *r, double tok
         "tp_bytes", (json_int_t)r->traffic.tp,
         "matrix_bytes", (json_int_t)r->traffic.matrices,
         "targets", (json_int_t)r->targets,
-        "epoch", result(r->epoch)));
+        "epoch", result(r->epoch),
+        "digest", *r->digest ? r->digest : NULL));
     // clang-format on
 }
 
@@ -238,15 +239,20 @@ static void print_text(const llama_options *o, const llama_record *r, double tok
         r->loss, r->grad_norm, r->lr, tokens_per_second, 100 * r->exposed_seconds / r->seconds,
         llama_format_bytes(memory).text, format_duration(r->seconds_left).text);
     if (r->validated) printf("  validation loss %.4f", r->val_loss);
+    if (*r->digest) printf("  digest %s", r->digest);
     putchar('\n');
+}
+
+bool llama_report_due(const llama_options *o, const llama_record *record) {
+    return record->step == 1 || record->step % o->log_every == 0 || record->step == o->steps ||
+           record->validated || record->stopping;
 }
 
 void llama_report_step(const llama_trainer *t, const llama_record *record) {
     if (!prints(t)) return;
     const llama_options *o = t->options;
     const double tokens_per_second = (double)record->tokens / record->seconds;
-    const bool due = record->step == 1 || record->step % o->log_every == 0 ||
-                     record->step == o->steps || record->validated || record->stopping;
+    const bool due = llama_report_due(o, record);
     if (due) print_json(o, record, tokens_per_second);
     if (due && !o->json) print_text(o, record, tokens_per_second);
     (void)llama_report_flush();

@@ -14,6 +14,7 @@ typedef struct llama_record {
     int64_t step, tokens, targets; /* the last two over all ranks */
     double epoch, loss, grad_norm, lr, val_loss;
     bool skipped, validated;
+    char digest[17]; /* empty unless it was taken */
     /* llama_meter_end_step fills in the rest, and makes `stopping` true everywhere if it is
      * anywhere. Memory and exposed time are the largest of any rank. */
     bool stopping;
@@ -52,6 +53,9 @@ tess_status llama_report_open_log(const llama_trainer *trainer);
 tess_status llama_report_flush(void);
 
 void llama_report_start(const llama_trainer *trainer);
+
+/* Whether the step gets a line. */
+bool llama_report_due(const llama_options *options, const llama_record *record);
 
 void llama_report_step(const llama_trainer *trainer, const llama_record *record);
 

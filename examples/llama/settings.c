@@ -115,9 +115,25 @@ tess_status llama_settings_agree_on_config(const llama_trainer *t) {
     return agree_on(t->everyone, add_config(config, t->config.text), config);
 }
 
+/* What the bits of an exact run depend on beside its flags and config. */
+static json_t *describe_arithmetic(const llama_trainer *t) {
+    static const char *const isas[] = {"baseline", "AVX2", "AVX-512"};
+    const char *isa = isas[tess_cpu_best_isa()];
+    if (t->options->device == LLAMA_CPU)
+        return json_sprintf("Tessera %s on %s", tess_version(), isa);
+    const char *gpu = strstr(tess_context_describe(t->context), ", ") + 2; /* after its number */
+    const char *end = strstr(gpu, "cuBLAS");
+    return json_sprintf("Tessera %s on %.*sAdamW on %s", tess_version(), end ? (int)(end - gpu) : 0,
+                        gpu, t->options->offload ? isa : "the GPU");
+}
+
 static tess_status describe_training(llama_trainer *t) {
     t->settings = llama_options_describe(t->options, true);
     if (!t->settings) return NO_MEMORY;
+    if (t->options->exact &&
+        json_object_set_new(t->settings, "the arithmetic", describe_arithmetic(t)) != 0) {
+        return NO_MEMORY;
+    }
     if (!t->options->shuffle) json_object_del(t->settings, "--seed"); /* it has done its part */
     return add_fingerprint(t->settings, "--data", &t->data);
 }
@@ -173,6 +189,10 @@ tess_status llama_settings_store(const llama_trainer *t) {
                    t->options->stored_settings
                        ? ""
                        : " (--stored-settings takes the flags that are not given from there)");
+    }
+    const bool was_exact = strcmp(text_in(t->stored_settings, "--exact"), "on") == 0;
+    if (t->resumed && (t->options->exact || was_exact) && (*list || !was_exact)) {
+        llama_warn(t, "this run will not have the bits of an unbroken --exact one");
     }
     char *text = json_dumps(t->settings, JSON_SORT_KEYS);
     const tess_status status =

@@ -118,6 +118,13 @@ static bool validation_due(const llama_options *o, int64_t step) {
     return o->val_data && (step == o->steps || (o->val_every && step % o->val_every == 0));
 }
 
+static tess_status take_digest(const llama_trainer *t, llama_record *record) {
+    uint64_t digest = 0;
+    TRY(tess_state_dict_digest(t->mesh, t->state, &digest));
+    snprintf(record->digest, sizeof record->digest, "%016llx", (unsigned long long)digest);
+    return TESS_OK;
+}
+
 tess_status llama_train(llama_trainer *t) {
     const llama_options *o = t->options;
     llama_meter meter = llama_meter_start(t);
@@ -133,6 +140,7 @@ tess_status llama_train(llama_trainer *t) {
         record.stopping = stop_requested || llama_report_flush() != TESS_OK;
         TRY(llama_meter_end_step(&meter, t, &record));
         if (validation_due(o, t->step)) TRY(validate(t, &record));
+        if (o->digest && llama_report_due(o, &record)) TRY(take_digest(t, &record));
         llama_report_step(t, &record);
         if (o->max_skipped && t->skipped >= o->max_skipped) return llama_checkpoints_give_up(t);
         if (t->step < o->steps && !record.stopping) TRY(llama_checkpoints_tick(t));

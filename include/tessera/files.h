@@ -139,6 +139,9 @@ TESS_API tess_status tess_reader_read_range(tess_reader *reader, const char *nam
  * can be read and matches any checksums (unless the reader skips them). */
 TESS_API tess_status tess_reader_verify(tess_reader *reader, const char *name);
 
+/* Reads all of a tensor, in a few MiB of memory, and hashes it as tess_state_dict_digest does. */
+TESS_API tess_status tess_reader_digest(tess_reader *reader, const char *name, uint64_t *digest);
+
 /* A number that tells models apart: a hash of the names that follow `prefix`, their shapes and a
  * sample of their values, rounded to bf16. It does not depend on the format or on sharding. */
 TESS_API tess_status tess_reader_fingerprint(tess_reader *reader, const char *prefix, int64_t *out);

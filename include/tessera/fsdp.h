@@ -128,7 +128,8 @@ typedef struct tess_unit_opts {
     tess_strategy strategy;
     tess_storage storage;
     tess_dtype param_dtype;  /* of gathered parameters: f32 (default), bf16 or f16 */
-    tess_dtype reduce_dtype; /* of gradient buffers and their reduction: the same choice */
+    tess_dtype reduce_dtype; /* of gradient buffers and their reduction: the same choice, or f64,
+                              * which rounds to f32 only after a pass with TESS_SYNC_ALL */
     tess_dtype buffer_dtype; /* of floating-point buffers; default: as given */
     tess_dtype output_dtype; /* see tess_unit_cast_output */
     tess_offload offload;

@@ -23,7 +23,7 @@ typedef struct tess_model_opts {
     int32_t recompute;      /* keep only each unit's input, and run it again in backward */
     int32_t documents;      /* batches may have document_starts */
     int32_t fast_attention; /* on CUDA, a faster backward pass whose last bits vary between runs */
-    int32_t reserved;
+    int32_t exact; /* results have the same bits on every mesh whose "tp" divides the KV heads */
 
     /* Both lists are patterns with commas between them. A pattern is the shell's, and matches any
      * whole run of the dotted components of a name in files: "layers.1" or "q_proj". One that

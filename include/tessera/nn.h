@@ -5,6 +5,7 @@
 #ifndef TESSERA_NN_H
 #define TESSERA_NN_H
 
+#include <tessera/ops.h>
 #include <tessera/tp.h>
 
 TESS_BEGIN_DECLS
@@ -66,15 +67,20 @@ typedef struct tess_layer_pass {
     /* Forward writes it. With `saved_only` it need not: the run is for the backward pass alone. */
     tess_tensor output;
     int32_t saved_only;
-    int32_t reserved;
+    tess_sum_order order; /* for the layer's products; not 0 in exact mode */
 
-    /* Backward writes `input_grad` and each of the f32 `grads`, and may spoil `output_grad`. A
-     * frozen parameter's has no tensor. */
+    /* Backward writes `input_grad` and each of `grads`, and may spoil `output_grad`. Those are f32,
+     * or f64 in exact mode, and a frozen parameter's has no tensor. */
     tess_tensor output_grad, input_grad;
     const tess_tp_result *grads;
 
     const struct tess_nn_run *run; /* for the library's own layers */
 } tess_layer_pass;
+
+/* Writes the gradient dy^T * x of the layer's matrix number `index`, unless it is frozen, as exact
+ * mode needs it. Both have the input's rows. Collective along "tp". */
+TESS_API tess_status tess_layer_weight_grad(const tess_layer_pass *pass, int32_t index,
+                                            tess_matrix dy, tess_matrix x);
 
 /* A kind of layer. `state` is `state_bytes` of zeroed host memory for each layer of the kind. The
  * passes only enqueue, and are called on every rank. */

@@ -57,6 +57,16 @@ typedef struct tess_matrix {
     int64_t batch_stride; /* elements between the matrices of a batch; 0 reuses an input */
 } tess_matrix;
 
+/* How a product adds its k terms. */
+typedef enum tess_sum_order {
+    TESS_ORDER_FASTEST = 0,
+    /* An element's bits depend on its row of `a` and its column of `b` alone: not on m, n, the
+     * threads or the addresses. On CUDA it is far slower. */
+    TESS_ORDER_FIXED = 1,
+    /* The same at full speed, among unbatched bf16 products whose rows all start on 16 bytes. */
+    TESS_ORDER_FIXED_ALIGNED = 2
+} tess_sum_order;
+
 /* c[m, n] = alpha * a[m, k] * b[k, n], summed in f32. `a` and `b` are both f32, both bf16 or both
  * f16; `c` is of their type or f32. Any size may be 0. The result is rounded once, except that
  * on CUDA a product with m or n of 1 may be rounded to the type of `c` before it is accumulated. */
@@ -67,6 +77,8 @@ typedef struct tess_gemm {
     int64_t batch;      /* default 1 */
     float alpha;        /* default 1 */
     int32_t accumulate; /* add to `c` instead of overwriting it */
+    tess_sum_order order;
+    int32_t reserved;
 } tess_gemm;
 #define TESS_GEMM(...) TESS_SIZED(tess_gemm, __VA_ARGS__)
 

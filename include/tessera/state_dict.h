@@ -136,6 +136,11 @@ TESS_API const tess_sharded_tensor *tess_state_dict_find(const tess_state_dict *
  * otherwise NULL. */
 TESS_API tess_dtensor *tess_state_dict_find_dtensor(const tess_state_dict *dict, const char *name);
 
+/* A hash of the tensors' names, types, shapes and bits that does not depend on the mesh. It is the
+ * sum of tess_reader_digest over a checkpoint of the dict. Collective over `mesh`. */
+TESS_API tess_status tess_state_dict_digest(tess_mesh *mesh, const tess_state_dict *dict,
+                                            uint64_t *digest);
+
 /* Small values are copied in, and replace an earlier value of that name. Loading a checkpoint puts
  * its values in the dict. A getter gives TESS_ERR_NOT_FOUND for an unknown name and
  * TESS_ERR_MISMATCH for a value of another type; what it lends lasts until the value is replaced.

@@ -47,7 +47,8 @@ static tess_status resolve_policy(const tess_fsdp_opts *root, const tess_unit_op
     TESS_TRY(check_choice("storage", policy->storage, TESS_STORAGE_FLAT));
     TESS_TRY(check_choice("offload", offload, TESS_OFFLOAD_PAGEABLE));
     TESS_TRY(tess_check_compute_dtype("param_dtype", policy->param_dtype));
-    TESS_TRY(tess_check_compute_dtype("reduce_dtype", policy->reduce_dtype));
+    if (policy->reduce_dtype != TESS_F64)
+        TESS_TRY(tess_check_compute_dtype("reduce_dtype", policy->reduce_dtype));
     TESS_TRY(tess_check_compute_dtype("buffer_dtype", policy->buffer_dtype));
     return tess_check_compute_dtype("output_dtype", policy->output_dtype);
 }

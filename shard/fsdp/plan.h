@@ -178,6 +178,7 @@ static inline bool tess_unit_plan_direct(const tess_unit_plan *plan) {
 /* The scattered sum passes through a device buffer of the reduce dtype on its way to the shard. */
 static inline bool tess_unit_plan_staged(const tess_unit_plan *plan) {
     return tess_unit_plan_offloaded(plan) || plan->hooked ||
+           plan->policy.reduce_dtype == TESS_F64 ||
            (plan->replicas > 1 && plan->policy.reduce_dtype != TESS_F32);
 }
 

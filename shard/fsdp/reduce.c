@@ -170,7 +170,8 @@ static tess_status find_sum(tess_unit *unit, bool lasting, sum_buffer *sum) {
 
 tess_status tess_grads_reduce(tess_unit *unit) {
     tess_grads *grads = &unit->grads;
-    const bool hold_back = grads->sync == TESS_SYNC_SHARDS && has_all_reduce(unit);
+    const bool hold_back = grads->sync == TESS_SYNC_SHARDS &&
+                           (has_all_reduce(unit) || unit->plan.policy.reduce_dtype == TESS_F64);
     if (!tess_grads_held_back(unit) || grads->sync == TESS_SYNC_NONE ||
         (hold_back &&
          (!tess_grads_have(unit, TESS_GRADS_UNSHARDED) || tess_unit_plan_direct(&unit->plan))))

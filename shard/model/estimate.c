@@ -3,6 +3,7 @@
 #include "shard/fsdp/plan.h"
 #include "shard/model/plan.h"
 #include "shard/optim/groups.h"
+#include "shard/optim/optim.h"
 
 #include <stdlib.h>
 
@@ -116,7 +117,8 @@ static int64_t tp_traffic(const tess_model_plan *plan) {
     for (int64_t i = 0; i < tess_min(count, plan->step_samples); i++) {
         const tess_span samples = tess_even_share(plan->step_samples, count, i);
         const int64_t tokens = (samples.end - samples.begin) * plan->opts.length;
-        const int64_t moved = site->sequence_parallel ? tess_round_up(tokens, tp) : tokens;
+        const int64_t moved =
+            site->sequence_parallel || site->exact ? tess_round_up(tokens, tp) : tokens;
         bytes += moved * each.moved_bytes / tp * (tp - 1) + tokens * each.other_bytes;
     }
     return bytes;
@@ -137,17 +139,18 @@ static tess_status estimate(const tess_model_plan *plan, tess_model_info *out) {
     tess_fsdp_costs costs = TESS_FSDP_COSTS;
     TESS_TRY(fsdp_costs(plan, &costs));
     const int64_t passes = plan->opts.micro_batches;
-    tess_model_info info =
-        TESS_SIZED(tess_model_info, .param_numel = plan->param_numel,
-                   .trained_numel = plan->trained_numel, .weight_bytes = costs.weight_bytes,
-                   .gradient_bytes = costs.gradient_bytes, .optimizer_bytes = costs.optimizer_bytes,
-                   .buffer_bytes = costs.arena_bytes, .activation_bytes = activation_bytes(plan),
-                   .host_bytes = costs.host_bytes + tess_model_token_bytes(plan),
-                   .dp_bytes = passes * (costs.all_gather_bytes + costs.reduce_scatter_bytes),
-                   .tp_bytes = tp_traffic(plan), .matrix_bytes = costs.matrix_bytes);
-    /* Offloaded gradients wait on the device for their one all-reduce of the step. */
-    if (costs.host_bytes && costs.all_reduce_bytes && passes > 1) {
-        info.buffer_bytes += costs.gradient_bytes;
+    tess_model_info info = TESS_SIZED(
+        tess_model_info, .param_numel = plan->param_numel, .trained_numel = plan->trained_numel,
+        .weight_bytes = costs.weight_bytes, .gradient_bytes = costs.gradient_bytes,
+        .optimizer_bytes = costs.optimizer_bytes, .buffer_bytes = costs.arena_bytes,
+        .activation_bytes = activation_bytes(plan),
+        .host_bytes = costs.host_bytes + tess_model_token_bytes(plan) + sizeof(tess_step_numbers),
+        .dp_bytes = passes * (costs.all_gather_bytes + costs.reduce_scatter_bytes),
+        .tp_bytes = tp_traffic(plan), .matrix_bytes = costs.matrix_bytes);
+    /* Sums wait on the device for the last micro-batch if they are exact, or if they are offloaded
+     * after an all-reduce. */
+    if ((plan->opts.exact || (costs.host_bytes && costs.all_reduce_bytes)) && passes > 1) {
+        info.buffer_bytes += costs.gradient_bytes * (plan->opts.exact ? 2 : 1);
     }
     info.device_bytes = info.weight_bytes + info.gradient_bytes + info.optimizer_bytes +
                         info.buffer_bytes + info.activation_bytes - costs.host_bytes;

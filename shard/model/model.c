@@ -50,9 +50,10 @@ static tess_status prepare(tess_model *m, const tess_layer *layers, int32_t coun
 /* Of what decides the collectives that the ranks will run. */
 static uint64_t digest_of(const tess_model_plan *plan) {
     const tess_model_opts *o = &plan->opts;
-    const int64_t facts[] = {
-        o->batch,          o->length,         o->micro_batches,    o->dtype,         o->recompute,
-        plan->layer_count, plan->param_numel, plan->trained_numel, plan->unit_count, plan->widest};
+    const int64_t facts[] = {o->batch,          o->length,         o->micro_batches,
+                             o->dtype,          o->recompute,      o->exact,
+                             plan->layer_count, plan->param_numel, plan->trained_numel,
+                             plan->unit_count,  plan->widest};
     return tess_digest_bytes(0, facts, sizeof facts);
 }
 

@@ -14,7 +14,6 @@ static tess_status refuse_size(double tokens) {
 static tess_status import_options(tess_model_plan *plan, const tess_model_opts *given) {
     tess_model_opts *o = &plan->opts;
     TESS_TRY(TESS_IMPORT(tess_model_opts, o, given));
-    TESS_TRY(tess_reserved_check(o->reserved, "tess_model_opts"));
     TESS_TRY(TESS_IMPORT(tess_fsdp_opts, &plan->fsdp, o->fsdp));
     if (!o->micro_batches) o->micro_batches = 1;
     if (!o->init_deviation) o->init_deviation = 0.02;
@@ -37,7 +36,7 @@ static tess_status import_options(tess_model_plan *plan, const tess_model_opts *
     }
     plan->fsdp.struct_size = sizeof plan->fsdp;
     plan->fsdp.param_dtype = o->dtype;
-    plan->fsdp.reduce_dtype = TESS_F32;
+    plan->fsdp.reduce_dtype = o->exact ? TESS_F64 : TESS_F32;
     if (!plan->fsdp.extension) plan->fsdp.extension = tess_extension_dtensor();
     return TESS_OK;
 }
@@ -97,7 +96,8 @@ static tess_status open_site(tess_model_plan *plan, const tess_model_place *plac
     site->threads = place->threads;
     site->sequence_parallel = o->sequence_parallel;
     site->documents = o->documents;
-    site->fast_attention = o->fast_attention;
+    site->fast_attention = o->fast_attention && !o->exact;
+    site->exact = o->exact;
     site->init_deviation = o->init_deviation;
     site->gathered_dtype = gathered_dtype;
     site->lora_rank = o->lora_rank;
@@ -274,6 +274,7 @@ static void lay_out(tess_model_plan *plan, int64_t scratch_bytes) {
     for (int i = 0; i < 2; i++) plan->grads[i] = tess_nn_take(total, largest);
     plan->scratch = tess_nn_take(total, scratch_bytes);
     plan->absmax = tess_nn_take(total, plan->site.float8 * (int64_t)sizeof(float));
+    plan->sums = tess_nn_take(total, plan->site.sum_bytes);
     plan->workspace = tess_nn_take(total, plan->site.workspace_bytes);
 }
 
@@ -286,6 +287,15 @@ tess_status tess_model_plan_create(tess_model_plan *plan, const tess_model_place
     TESS_TRY(read_axes(plan, place));
     TESS_TRY(open_site(plan, place));
     TESS_TRY(declare_layers(plan, layers, count, &scratch_bytes));
+    if (plan->opts.exact && tess_nn_ways(&plan->site) % plan->site.tp_size) {
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED,
+                         "without attention, exact mode needs a TP size of 1, 2, 4 or 8");
+    }
+    if (plan->opts.exact && plan->site.float8) {
+        return TESS_FAIL(
+            TESS_ERR_UNSUPPORTED,
+            "exact mode cannot hold with fp8, whose scales depend on what a rank holds");
+    }
     TESS_TRY(settle_units(plan));
     settle_backward(plan);
     lay_out(plan, scratch_bytes);

@@ -47,7 +47,7 @@ typedef struct tess_model_plan {
     int64_t param_numel, trained_numel;
     int64_t widest; /* padded row of an activation that is not split */
     /* Offsets in the arena. The gradients of a layer's output and input take turns in `grads`. */
-    int64_t tokens, grads[2], scratch, workspace, absmax;
+    int64_t tokens, grads[2], scratch, sums, workspace, absmax;
     int64_t arena_bytes;
 } tess_model_plan;
 

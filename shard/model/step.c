@@ -1,6 +1,9 @@
 /* A model's step: its micro-batches, each through the units and back. */
 #include "shard/model/model.h"
 
+#include "dtensor/nn/exact.h"
+
+#include <math.h>
 #include <string.h>
 
 typedef struct micro_batch {
@@ -122,7 +125,7 @@ static tess_status open_micro_batch(micro_batch *b, const tess_batch *batch, tes
         .targets = batch->targets ? token_array(m, arrays, TESS_MODEL_TARGETS) + first : NULL,
         .positions = token_array(m, arrays, TESS_MODEL_POSITIONS) + first,
         .scratch = m->arena + m->plan.scratch,
-        .run = &b->run};
+        .order = m->plan.opts.exact ? TESS_ORDER_FIXED : TESS_ORDER_FASTEST};
     const int32_t *positions = token_array(m, m->tokens, TESS_MODEL_POSITIONS) + first;
     int64_t documents = 0;
     for (int32_t i = 0; batch->document_count && i < b->run.tokens; i++) {
@@ -164,6 +167,9 @@ static tess_status call_layer(const micro_batch *b, int32_t index, layer_call ca
     const int64_t input_grad = m->plan.grads[index % 2], output_grad = m->plan.grads[!(index % 2)];
     TESS_TRY(take_views(m, layer, call == BACKWARD));
     tess_layer_pass pass = b->pass;
+    tess_nn_run run = b->run;
+    run.input_split = input.split;
+    pass.run = &run;
     pass.params = m->values + layer->first_param;
     pass.saved = m->arena + layer->saved;
     pass.input = rows_at(b, input, input.offset);
@@ -230,6 +236,10 @@ static tess_status run_step(tess_model *m, const tess_batch *given, tess_nn_run 
     TESS_TRY(upload(m, &batch));
     run.kernels = tess_nn_kernels_for(plan->site.setup.device);
     run.dtype = plan->opts.dtype;
+    run.ways = tess_nn_ways(&plan->site);
+    run.sums = (double *)(m->arena + plan->sums);
+    run.gradient_quantum = ldexp(TESS_ACTIVATION_GRADIENT_QUANTUM,
+                                 -ilogb((double)plan->opts.batch * (double)plan->opts.length));
     run.scattered = plan->site.sequence_parallel && plan->site.tp_size > 1;
     run.workspace = m->arena + plan->workspace;
     run.workspace_bytes = (size_t)plan->site.workspace_bytes;

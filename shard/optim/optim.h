@@ -2,6 +2,7 @@
 #ifndef TESS_SHARD_OPTIM_OPTIM_H
 #define TESS_SHARD_OPTIM_OPTIM_H
 
+#include "dtensor/nn/kernels.h"
 #include "shard/fsdp/internal.h"
 #include "shard/optim/entries.h"
 #include "shard/optim/matrices.h"
@@ -9,6 +10,7 @@
 /* The numbers of a step, of which there is one copy on the device and one in pinned memory. */
 typedef struct tess_step_numbers {
     double total;
+    double digits[2][TESS_SQUARE_DIGITS]; /* of an exact norm; the second are the host's */
     float norm, scale;
     float host_norm, host_scale; /* of this rank's offloaded gradients alone */
 } tess_step_numbers;

@@ -65,12 +65,47 @@ static tess_status measure_on_host(const tess_optim *optim, int64_t count) {
     return tess_op_copy(stream, &optim->on_device->host_norm, &host->host_norm, sizeof(float));
 }
 
-/* Leaves the norm, and the factor for the shards as they are, on both sides. */
-static tess_status measure(const tess_optim *optim, double scale) {
+static tess_status add_squares(const tess_optim *optim, bool on_host, double *digits) {
+    tess_stream *stream = tess_context_stream(optim->context);
+    const tess_nn_kernels *kernels =
+        tess_nn_kernels_for(on_host ? TESS_DEVICE_CPU : tess_context_device(optim->context));
+    const tess_fill_args clear = {digits, TESS_F64, TESS_SQUARE_DIGITS, 0};
+    TESS_TRY(tess_kernels(stream, on_host ? TESS_MEMORY_PINNED : TESS_MEMORY_DEVICE)
+                 ->fill(stream, &clear));
+    const int64_t count = list_norm_items(optim, on_host);
+    for (const tess_norm_item *item = optim->norm_items; item < optim->norm_items + count; item++)
+        TESS_TRY(
+            kernels->sum_squares(stream, &(tess_nn_squares_args){item->data, item->numel, digits}));
+    return TESS_OK;
+}
+
+/* A sum of squares whose bits do not depend on how the gradients are sharded. */
+static tess_status total_exactly(const tess_optim *optim, double scale) {
+    tess_stream *stream = tess_context_stream(optim->context);
+    tess_step_numbers *device = optim->on_device;
+    double *digits = device->digits[0], *hosts = optim->on_host->digits[1];
+    TESS_TRY(add_squares(optim, false, digits));
+    if (list_norm_items(optim, true) > 0) {
+        TESS_TRY(add_squares(optim, true, hosts));
+        TESS_TRY(tess_op_copy(stream, device->digits[1], hosts, sizeof device->digits[1]));
+        TESS_TRY(tess_op_add(stream, digits, TESS_F64, device->digits[1], TESS_F64,
+                             TESS_SQUARE_DIGITS, 1));
+    }
+    TESS_TRY(tess_group_all_reduce(optim->opts.norm_group, stream, digits, digits,
+                                   TESS_SQUARE_DIGITS, TESS_F64, TESS_SUM));
+    for (int i = TESS_SQUARE_DIGITS - 1; i > 0; i--)
+        TESS_TRY(tess_op_add(stream, digits + i - 1, TESS_F64, digits + i, TESS_F64, 1, 1));
+    return tess_op_cast(stream, &device->total, TESS_F64, digits, TESS_F64, 1, scale * scale);
+}
+
+static tess_status total(const tess_optim *optim, double scale) {
     tess_stream *stream = tess_context_stream(optim->context);
     const tess_kernel_ops *kernels = tess_kernels(stream, TESS_MEMORY_DEVICE);
     tess_step_numbers *device = optim->on_device;
     const double p = optim->opts.norm_p;
+    const tess_units *units = &optim->roots[0]->units;
+    if (p == 2 && units->count > 0 && units->items[0]->plan.policy.reduce_dtype == TESS_F64)
+        return total_exactly(optim, scale);
 
     const int64_t host_count = list_norm_items(optim, true);
     if (host_count > 0) TESS_TRY(measure_on_host(optim, host_count));
@@ -80,8 +115,17 @@ static tess_status measure(const tess_optim *optim, double scale) {
     if (scale != 1)
         TESS_TRY(tess_op_cast(stream, &device->total, TESS_F64, &device->total, TESS_F64, 1,
                               isinf(p) ? scale : pow(scale, p)));
-    TESS_TRY(tess_group_all_reduce(optim->opts.norm_group, stream, &device->total, &device->total,
-                                   1, TESS_F64, isinf(p) ? TESS_MAX : TESS_SUM));
+    return tess_group_all_reduce(optim->opts.norm_group, stream, &device->total, &device->total, 1,
+                                 TESS_F64, isinf(p) ? TESS_MAX : TESS_SUM);
+}
+
+/* Leaves the norm, and the factor for the shards as they are, on both sides. */
+static tess_status measure(const tess_optim *optim, double scale) {
+    tess_stream *stream = tess_context_stream(optim->context);
+    const tess_kernel_ops *kernels = tess_kernels(stream, TESS_MEMORY_DEVICE);
+    tess_step_numbers *device = optim->on_device;
+    const double p = optim->opts.norm_p;
+    TESS_TRY(total(optim, scale));
     TESS_TRY(kernels->clip(stream, &(tess_clip_args){&device->total, p, optim->opts.max_norm,
                                                      &device->norm, &device->scale}));
     if (scale != 1)

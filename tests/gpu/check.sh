@@ -227,6 +227,7 @@ nccl_trainer_checks() {
     trainer "NCCL checkpoint round trip" 120 llama_resume round_trip
     trainer "NCCL fp8 round trip" 60 llama_float8 round_trip
     trainer "NCCL masks and documents" 60 llama_datasets masks
+    trainer "NCCL exact mode" 200 llama_exact few
 }
 
 # step NAME SHAPE [OPTION...]

@@ -52,6 +52,9 @@ set_property(TEST llama_float8.options llama_float8.text APPEND PROPERTY LABELS 
 add_trainer_suite(inputs core data refusals matrix models)
 add_trainer_suite(datasets core masks matrix order standin masks)
 target_link_libraries(test_llama_datasets PRIVATE HDF5::HDF5)
+add_trainer_suite(exact core few matrix rules many standin few)
+target_link_libraries(test_llama_exact PRIVATE HDF5::HDF5)
+set_tests_properties(llama_exact.many PROPERTIES LABELS slow TIMEOUT 3000)
 add_trainer_suite(output core plan sample matrix reports all_plans standin plan)
 if(TARGET tessera-llama-standin)
   set_property(TEST llama_parity.features.standin APPEND PROPERTY LABELS matrix)
@@ -63,3 +66,6 @@ tess_add_test(llama_from_pytorch LABELS python
               COMMAND sh -c [[test -n "$TESSERA_PYTHON" || exit 77 && "$TESSERA_PYTHON" "$@"]] sh
               ${CMAKE_CURRENT_SOURCE_DIR}/from_pytorch.py $<TARGET_FILE:tessera-llama>
               ${MPIEXEC_EXECUTABLE})
+tess_add_test(llama_exact_error LABELS python
+              COMMAND sh -c [[test -n "$TESSERA_PYTHON" || exit 77 && "$TESSERA_PYTHON" "$@"]] sh
+              ${PROJECT_SOURCE_DIR}/tests/oracle/exact_error.py $<TARGET_FILE:tessera-llama>)

@@ -1,7 +1,6 @@
 /* HDF5 datasets: loss masks, documents, packing, shuffling and epochs; and the log. */
-#include "tests/llama/launch.h"
+#include "tests/llama/arrays.h"
 
-#include <hdf5.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,16 +23,6 @@ static void add_document(int length, int prompt, unsigned seed) {
         set.tokens[set.count] = rand_r(&seed) % 256;
         set.mask[set.count] = i >= prompt ? 2 : 0;
     }
-}
-
-static void put_array(hid_t file, const char *name, hid_t type, const int64_t *data,
-                      int64_t count) {
-    if (H5Lexists(file, name, H5P_DEFAULT) > 0) H5Ldelete(file, name, H5P_DEFAULT);
-    const hid_t space = H5Screate_simple(1, &(hsize_t){count}, NULL);
-    const hid_t array = H5Dcreate2(file, name, type, space, H5P_DEFAULT, H5P_DEFAULT, H5P_DEFAULT);
-    assert_true(H5Dwrite(array, H5T_NATIVE_INT64, H5S_ALL, H5S_ALL, H5P_DEFAULT, data) >= 0);
-    H5Dclose(array);
-    H5Sclose(space);
 }
 
 /* Writes the documents so far, which stay readable until the next one is added. */

@@ -132,6 +132,8 @@ static void the_plan_matches_runs_with_every_option(void **state) {
     expect_plan_holds(TINY "--seq 9 --optimizer muon --dp 2 --tp 2 --offload");
     expect_plan_holds(UNEVEN "--seq 9 --optimizer muon --replicate 2 --dp 2 --storage flat");
     expect_plan_holds(TINY "--seq 33 --dp 2 --tp 2 --sequence-parallel --dtype fp8");
+    expect_plan_holds(UNEVEN "--seq 33 --dp 2 --tp 2 --exact --accumulate 2 --dtype bf16");
+    expect_plan_holds(UNEVEN "--seq 33 --tp 2 --exact --sequence-parallel --lora 3");
     expect_plan_holds(UNEVEN "--seq 33 --dp 2 --tp 2 --sequence-parallel --lora 4 --recompute");
     expect_plan_holds(TINY "--seq 33 --dp 2 --freeze embed_tokens,layers.0 --dtype bf16");
     expect_plan_holds(UNEVEN "--seq 9 --dp 2 --tp 2 --lora 2 --base-dtype nf4 --dtype bf16");

@@ -1,5 +1,6 @@
 /* Layers and their runner, against what tests/oracle/record_layers.py recorded in f64. */
 #include "examples/adapter.h"
+#include "tests/standin/include/standin.h"
 #include "tests/support/harness.h"
 
 #include <math.h>
@@ -186,11 +187,13 @@ static void models_follow_pytorch_on_every_mesh(void **state) {
     const tess_fsdp_opts flat = TESS_FSDP_OPTS(.storage = TESS_STORAGE_FLAT);
     const tess_model_opts options[] = {
         TESS_MODEL_OPTS(SAMPLES, LENGTH),
+        TESS_MODEL_OPTS(SAMPLES, LENGTH, 2, .sequence_parallel = 1, .exact = 1),
         TESS_MODEL_OPTS(SAMPLES, LENGTH, 2, .fsdp = &flat, .sequence_parallel = 1, .recompute = 1),
         TESS_MODEL_OPTS(2 * SAMPLES, LENGTH, .dtype = TESS_BF16, .sequence_parallel = 1)};
     const network networks[] = {gpt2(), vit()};
     for (int64_t tp = 1; tp <= test_size(); tp++) {
         for (int i = 0; test_size() % tp == 0 && i < 2 * COUNT(options); i++) {
+            if (options[i / 2].exact && HEADS % tp) continue;
             follow_recording(&networks[i % 2], tp, options[i / 2]);
         }
     }
@@ -254,6 +257,72 @@ static void adapters_learn_alike_on_every_mesh(void **state) {
             adapt(&networks[i], test_size(), sequence_parallel, found);
             EXPECT_NEAR(found[2], expected[2], 1e-5);
         }
+    }
+}
+
+static uint64_t digest_after_two_steps(const network *n, int64_t tp, tess_model_opts opts) {
+    opts.documents = n->layers[0].opts == &wte;
+    opts.input_width = opts.documents ? 0 : PATCH;
+    tess_mesh *mesh = test_mesh(test_size() / tp, tp);
+    tess_model *model = NULL;
+    tess_optim *optim = NULL;
+    tess_state_dict *state = NULL;
+    ALL_OK(tess_model_create(mesh, n->layers, n->count, &opts, &model));
+    load(n, mesh, model);
+    const tess_optim_group adamw = TESS_OPTIM_GROUP(.lr = 0.01);
+    const tess_optim_opts clipping = TESS_OPTIM_OPTS(.max_norm = 0.1);
+    ALL_OK(tess_optim_create(tess_model_fsdp(model), &adamw, 1, &clipping, &optim));
+    int64_t first = 0;
+    const tess_batch batch = batch_of(n, model, &first);
+    for (int step = 0; step < 2; step++) {
+        ALL_OK(tess_model_train(model, &batch));
+        ALL_OK(tess_optim_step(optim));
+    }
+    uint64_t digest = 0;
+    ALL_OK(tess_state_dict_create(test_context(), NULL, &state));
+    ALL_OK(tess_optim_get_state_dict(optim, state));
+    ALL_OK(tess_state_dict_digest(mesh, state, &digest));
+    tess_state_dict_release(&state);
+    tess_optim_release(&optim);
+    tess_model_release(&model);
+    return digest;
+}
+
+/* The trainer's tests draw many meshes. These models add the other layers, and one's own. */
+static void exact_mode_keeps_every_bit(void **state) {
+    const network networks[] = {gpt2(), vit()};
+    const int64_t tp = HEADS % test_size() ? 1 : test_size();
+    for (int i = 0; i < 4; i++) {
+        tess_model_opts opts =
+            TESS_MODEL_OPTS(SAMPLES, LENGTH, .dtype = i / 2 ? TESS_BF16 : TESS_F32, .exact = 1);
+        const uint64_t expected = digest_after_two_steps(&networks[i % 2], 1, opts);
+        opts.micro_batches = 2;
+        opts.sequence_parallel = opts.recompute = 1;
+        EXPECT(digest_after_two_steps(&networks[i % 2], tp, opts) == expected);
+        opts.exact = 0;
+        EXPECT(digest_after_two_steps(&networks[i % 2], tp, opts) != expected);
+    }
+}
+
+static void uneven_models_have_no_misaligned_product(void **state) {
+    const tess_attention_opts heads = TESS_ATTENTION_OPTS(&ln_1, .qkv = "qkv", .output = "o",
+                                                          .heads = 3, .head_dim = 8, .causal = 1);
+    const tess_mlp_opts gated =
+        TESS_MLP_OPTS(&ln_2, .up = "up", .down = "down", .width = HIDDEN, .gated = 1);
+    network n = gpt2();
+    const int32_t ids[TOKENS] = {0};
+    for (int i = 0; i < 4; i++) {
+        const tess_model_opts opts = TESS_MODEL_OPTS(SAMPLES, LENGTH, .sequence_parallel = i % 2,
+                                                     .dtype = i % 2 ? TESS_BF16 : TESS_F32);
+        if (i == 2) n.layers[2].opts = &heads;
+        if (i == 2) n.layers[3].opts = &gated;
+        const int64_t before = standin_count ? standin_count().misaligned_products : 0;
+        tess_model *model = NULL;
+        ALL_OK(tess_model_create(test_mesh(1, test_size()), n.layers, n.count, &opts, &model));
+        ALL_OK(tess_model_train(model, &(tess_batch)TESS_BATCH(SAMPLES, 0, ids, ids)));
+        ALL_OK(tess_model_loss(model, NULL, NULL));
+        if (standin_count) EXPECT(standin_count().misaligned_products == before);
+        tess_model_release(&model);
     }
 }
 
@@ -358,6 +427,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         RANK_TEST(models_follow_pytorch_on_every_mesh),
         RANK_TEST(first_values_and_short_batches_do_not_depend_on_the_plan),
+        RANK_TEST(exact_mode_keeps_every_bit),
+        RANK_TEST(uneven_models_have_no_misaligned_product),
         RANK_TEST(adapters_learn_alike_on_every_mesh),
         RANK_TEST(a_model_may_end_in_its_own_loss),
         RANK_TEST(bad_models_are_refused_on_every_rank),

@@ -63,6 +63,10 @@ static void scale_elements(const tess_simd *simd, void *dst, tess_dtype dst_dtyp
         simd->scale(dst, dst_dtype, src, src_dtype, numel, (float)scale, accumulate);
         return;
     }
+    if (dst_dtype == TESS_F64 && src_dtype == TESS_F64 && accumulate) {
+        for (int64_t i = 0; i < numel; i++) ((double *)dst)[i] += scale * ((const double *)src)[i];
+        return;
+    }
     for (int64_t i = 0; i < numel; i++) {
         const double term = scale * tess_scalar_load(src, src_dtype, i);
         const double value = accumulate ? tess_scalar_load(dst, dst_dtype, i) + term : term;

@@ -131,7 +131,7 @@ tess_status tess_cpu_gemm(tess_stream *stream, const tess_gemm *gemm) {
                         (gemm->a.dtype == TESS_BF16 && paths->onednn_bf16);
     gemm_job job = {.gemm = *gemm,
                     .workspace = &((tess_cpu_stream *)stream->impl)->gemm,
-                    .onednn = onednn && suits_onednn(gemm)};
+                    .onednn = onednn && !gemm->order && suits_onednn(gemm)};
     return tess_cpu_launch_function(stream, run_gemm, &job, sizeof job);
 }
 

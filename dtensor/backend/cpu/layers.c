@@ -243,9 +243,11 @@ static tess_status run_loss(const void *data) {
     for (int64_t token = 0; token < args->tokens; token++) {
         if (args->targets[token] == args->ignore_index) continue;
         const tess_softmax_stats all = merge_shards(args, token);
-        sum += log((double)all.sum) + ((double)all.max - all.target);
+        const double loss = log((double)all.sum) + ((double)all.max - all.target);
+        sum += args->quantum ? tess_quantise(token_weight(args) * loss, args->quantum) : loss;
     }
-    *args->loss = (args->accumulate ? *args->loss : 0) + token_weight(args) * sum;
+    if (!args->quantum) sum *= token_weight(args);
+    *args->loss = (args->accumulate ? *args->loss : 0) + sum;
     return TESS_OK;
 }
 

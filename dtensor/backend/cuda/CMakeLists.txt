@@ -1,7 +1,7 @@
 set(host_sources closer.c collectives.c comm.c device.c gemm.c host_tasks.c interop.c kernels.c
                  libraries.c memory.c monitor.c stream.c wait.c)
-set(kernel_sources kernels/convert.cu kernels/float8.cu kernels/layers.cu kernels/loss.cu kernels/optimizer.cu
-                   kernels/probe.cu kernels/random.cu)
+set(kernel_sources kernels/convert.cu kernels/float8.cu kernels/layers.cu kernels/loss.cu
+                   kernels/optimizer.cu kernels/probe.cu kernels/product.cu kernels/random.cu)
 list(TRANSFORM host_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 list(TRANSFORM kernel_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 

@@ -84,21 +84,6 @@ static cublasStatus_t multiply(const tess_cublas *cublas, cublasHandle_t handle,
         c->batch_stride, (int)gemm->batch, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
 }
 
-tess_status tess_cuda_gemm(tess_stream *stream, const tess_gemm *gemm) {
-    const int64_t sizes[] = {
-        gemm->m,           gemm->n, gemm->k, gemm->batch, gemm->a.row_stride, gemm->b.row_stride,
-        gemm->c.row_stride};
-    for (size_t i = 0; i < TESS_COUNT_OF(sizes); i++) {
-        if (sizes[i] <= INT_MAX) continue;
-        return TESS_FAIL(TESS_ERR_UNSUPPORTED,
-                         "cuBLAS takes extents and row strides below 2^31, not %" PRId64, sizes[i]);
-    }
-    tess_cuda *cuda = tess_cuda_of(stream);
-    const tess_cuda_stream *state = stream->impl;
-    TESS_TRY(enter(stream));
-    return check(cuda, multiply(&cuda->cublas, state->cublas, gemm), "a matrix product");
-}
-
 /* The largest power of two, up to 256, on which all rows start. */
 static uint32_t alignment_of(const tess_matrix *matrix) {
     const size_t row_bytes = (size_t)matrix->row_stride * tess_dtype_bytes(matrix->dtype);
@@ -122,20 +107,32 @@ typedef struct lt_product {
     LT_TRY(MatmulPreferenceSetAttribute, &lt->wish, CUBLASLT_MATMUL_PREF_##attribute,              \
            &(type){value}, sizeof(type))
 
+static tess_status lay_out(tess_cuda *cuda, cublasLtMatrixLayoutOpaque_t *layout,
+                           const tess_matrix *matrix, int64_t rows, int64_t columns) {
+    const bool flipped = matrix->transposed;
+    LT_TRY(MatrixLayoutInit_internal, layout, sizeof *layout, type_of(matrix),
+           flipped ? rows : columns, flipped ? columns : rows, matrix->row_stride);
+    return TESS_OK;
+}
+
+/* Without scales it is a 16-bit product. */
 static tess_status describe(tess_cuda *cuda, const tess_float8_gemm *product, lt_product *lt) {
     const tess_gemm *g = &product->gemm;
-    const size_t bytes = sizeof lt->a;
-    LT_TRY(MatrixLayoutInit_internal, &lt->a, bytes, type_of(&g->a), g->k, g->m, g->a.row_stride);
-    LT_TRY(MatrixLayoutInit_internal, &lt->b, bytes, type_of(&g->b), g->k, g->n, g->b.row_stride);
-    LT_TRY(MatrixLayoutInit_internal, &lt->c, bytes, type_of(&g->c), g->n, g->m, g->c.row_stride);
+    TESS_TRY(lay_out(cuda, &lt->a, &g->a, g->m, g->k));
+    TESS_TRY(lay_out(cuda, &lt->b, &g->b, g->k, g->n));
+    TESS_TRY(lay_out(cuda, &lt->c, &g->c, g->m, g->n));
     LT_TRY(MatmulDescInit_internal, &lt->op, sizeof lt->op, CUBLAS_COMPUTE_32F, CUDA_R_32F);
-    SET(TRANSA, int32_t, CUBLAS_OP_T);
-    SET(A_SCALE_POINTER, const float *, product->b_scale);
-    SET(B_SCALE_POINTER, const float *, product->a_scale);
-    SET(FAST_ACCUM, int8_t, product->fast);
+    SET(TRANSA, int32_t, operation_of(&g->b));
+    SET(TRANSB, int32_t, operation_of(&g->a));
+    if (product->a_scale) {
+        SET(A_SCALE_POINTER, const float *, product->b_scale);
+        SET(B_SCALE_POINTER, const float *, product->a_scale);
+        SET(FAST_ACCUM, int8_t, product->fast);
+    }
     LT_TRY(MatmulPreferenceInit_internal, &lt->wish, sizeof lt->wish);
     PREFER(MAX_WORKSPACE_BYTES, uint64_t, cuda->cublas_workspace_bytes);
-    PREFER(REDUCTION_SCHEME_MASK, uint32_t, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+    PREFER(REDUCTION_SCHEME_MASK, uint32_t,
+           g->order ? CUBLASLT_REDUCTION_SCHEME_NONE : CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
     PREFER(MIN_ALIGNMENT_A_BYTES, uint32_t, alignment_of(&g->b));
     PREFER(MIN_ALIGNMENT_B_BYTES, uint32_t, alignment_of(&g->a));
     PREFER(MIN_ALIGNMENT_C_BYTES, uint32_t, alignment_of(&g->c));
@@ -143,14 +140,11 @@ static tess_status describe(tess_cuda *cuda, const tess_float8_gemm *product, lt
     return TESS_OK;
 }
 
-tess_status tess_cuda_float8_gemm(tess_stream *stream, const tess_float8_gemm *product,
-                                  bool *done) {
+static tess_status multiply_with_lt(tess_stream *stream, const tess_float8_gemm *product,
+                                    float alpha, bool *done) {
     tess_cuda *cuda = tess_cuda_of(stream);
     const tess_cuda_stream *state = stream->impl;
     const tess_gemm *g = &product->gemm;
-    const int64_t steps = alignment_of(&g->a) | alignment_of(&g->b) | alignment_of(&g->c) | g->k |
-                          g->n * (int64_t)tess_dtype_bytes(g->c.dtype);
-    if (!cuda->multiplies_float8 || steps % TESS_FLOAT8_ROW_BYTES != 0) return TESS_OK;
     TESS_TRY(enter(stream));
     lt_product lt;
     TESS_TRY(describe(cuda, product, &lt));
@@ -162,10 +156,53 @@ tess_status tess_cuda_float8_gemm(tess_stream *stream, const tess_float8_gemm *p
     if (result == CUBLAS_STATUS_NOT_SUPPORTED) return TESS_OK;
     TESS_TRY(check(cuda, result, "cublasLtMatmulAlgoGetHeuristic"));
     if (count == 0) return TESS_OK;
-    const float alpha = 1, beta = g->accumulate ? 1.0F : 0.0F;
+    const float beta = g->accumulate ? 1.0F : 0.0F;
     *done = true;
     LT_TRY(Matmul, handle, &lt.op, &alpha, g->b.data, &lt.b, g->a.data, &lt.a, &beta, g->c.data,
            &lt.c, g->c.data, &lt.c, &best.algo, state->cublas_workspace,
            cuda->cublas_workspace_bytes, stream->native);
     return TESS_OK;
+}
+
+tess_status tess_cuda_float8_gemm(tess_stream *stream, const tess_float8_gemm *product,
+                                  bool *done) {
+    const tess_gemm *g = &product->gemm;
+    const int64_t steps = alignment_of(&g->a) | alignment_of(&g->b) | alignment_of(&g->c) | g->k |
+                          g->n * (int64_t)tess_dtype_bytes(g->c.dtype);
+    if (!tess_cuda_of(stream)->multiplies_float8 || steps % TESS_FLOAT8_ROW_BYTES != 0)
+        return TESS_OK;
+    return multiply_with_lt(stream, product, 1, done);
+}
+
+TESS_CUDA_DEFINE_SLOT(ordered_gemm, tess_gemm)
+
+/* Our kernel has other bits than cuBLASLt's, so it never stands in for those. */
+static tess_status multiply_in_order(tess_stream *stream, const tess_gemm *g) {
+    const uint32_t steps = alignment_of(&g->a) | alignment_of(&g->b) | alignment_of(&g->c);
+    if (g->order == TESS_ORDER_FIXED || g->a.dtype != TESS_BF16 || g->batch > 1 || steps % 16) {
+        return ordered_gemm_slot(stream, g);
+    }
+    bool done = false;
+    TESS_TRY(multiply_with_lt(stream, &(tess_float8_gemm){.gemm = *g}, g->alpha, &done));
+    if (done) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_UNSUPPORTED,
+                     "cuBLASLt has no kernel that keeps k whole for %" PRId64 " x %" PRId64
+                     " x %" PRId64,
+                     g->m, g->n, g->k);
+}
+
+tess_status tess_cuda_gemm(tess_stream *stream, const tess_gemm *gemm) {
+    if (gemm->order) return multiply_in_order(stream, gemm);
+    const int64_t sizes[] = {
+        gemm->m,           gemm->n, gemm->k, gemm->batch, gemm->a.row_stride, gemm->b.row_stride,
+        gemm->c.row_stride};
+    for (size_t i = 0; i < TESS_COUNT_OF(sizes); i++) {
+        if (sizes[i] <= INT_MAX) continue;
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED,
+                         "cuBLAS takes extents and row strides below 2^31, not %" PRId64, sizes[i]);
+    }
+    tess_cuda *cuda = tess_cuda_of(stream);
+    const tess_cuda_stream *state = stream->impl;
+    TESS_TRY(enter(stream));
+    return check(cuda, multiply(&cuda->cublas, state->cublas, gemm), "a matrix product");
 }

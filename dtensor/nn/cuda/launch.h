@@ -11,6 +11,9 @@ TESS_BEGIN_DECLS
     X(nn_norm, tess_nn_norm_args)                                                                  \
     X(nn_norm_sums, tess_nn_norm_args)                                                             \
     X(nn_norm_backward, tess_nn_norm_args)                                                         \
+    X(add_terms, tess_nn_terms_args)                                                               \
+    X(sum_rows, tess_nn_terms_args)                                                                \
+    X(sum_squares, tess_nn_squares_args)                                                           \
     X(rope, tess_nn_rope_args)                                                                     \
     X(activation, tess_nn_activation_args)                                                         \
     X(softmax, tess_softmax_args)                                                                  \

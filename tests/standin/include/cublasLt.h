@@ -13,6 +13,7 @@ typedef struct cublasLtContext *cublasLtHandle_t;
 
 typedef enum {
     CUBLASLT_MATMUL_DESC_TRANSA = 3,
+    CUBLASLT_MATMUL_DESC_TRANSB = 4,
     CUBLASLT_MATMUL_DESC_A_SCALE_POINTER = 17,
     CUBLASLT_MATMUL_DESC_B_SCALE_POINTER = 18,
     CUBLASLT_MATMUL_DESC_FAST_ACCUM = 25
@@ -27,7 +28,7 @@ typedef enum {
     CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES = 8
 } cublasLtMatmulPreferenceAttributes_t;
 
-enum { CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE = 2 };
+enum { CUBLASLT_REDUCTION_SCHEME_NONE = 0, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE = 2 };
 
 typedef struct {
     cudaDataType type;
@@ -35,7 +36,7 @@ typedef struct {
 } cublasLtMatrixLayoutOpaque_t, *cublasLtMatrixLayout_t;
 
 typedef struct {
-    int32_t op_a;
+    int32_t op_a, op_b;
     int8_t fast;
     const float *a_scale, *b_scale;
 } cublasLtMatmulDescOpaque_t, *cublasLtMatmulDesc_t;

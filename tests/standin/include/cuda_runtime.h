@@ -109,6 +109,15 @@ inline unsigned __ballot_sync(unsigned mask, int predicate) {
 template <class T> T __shfl_sync(unsigned mask, T value, int source, int width = warpSize) {
     return standin::shuffle(mask, value, (standin_lane() & -width) | (source & (width - 1)), width);
 }
+inline double atomicAdd(double *address, double value) {
+    double old = *address, sum = old + value;
+    while (!__atomic_compare_exchange(address, &old, &sum, false, __ATOMIC_RELAXED,
+                                      __ATOMIC_RELAXED)) {
+        sum = old + value;
+    }
+    return old;
+}
+
 template <class T> T __shfl_xor_sync(unsigned mask, T value, int flip, int width = warpSize) {
     return standin::shuffle(mask, value, standin_lane() ^ flip, width);
 }

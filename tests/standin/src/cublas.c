@@ -240,6 +240,7 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t op,
                                               const void *value, size_t bytes) {
     switch (attribute) {
     case CUBLASLT_MATMUL_DESC_TRANSA: return SET_FIELD(op->op_a);
+    case CUBLASLT_MATMUL_DESC_TRANSB: return SET_FIELD(op->op_b);
     case CUBLASLT_MATMUL_DESC_A_SCALE_POINTER: return SET_FIELD(op->a_scale);
     case CUBLASLT_MATMUL_DESC_B_SCALE_POINTER: return SET_FIELD(op->b_scale);
     default: return SET_FIELD(op->fast);
@@ -278,17 +279,20 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
                                               cublasLtMatmulPreference_t wish, int wanted,
                                               cublasLtMatmulHeuristicResult_t *results,
                                               int *count) {
-    const operand all[] = {operand_of(NULL, a, op->op_a == CUBLAS_OP_T), operand_of(NULL, b, false),
-                           operand_of(NULL, c, false), operand_of(NULL, d, false)};
+    const operand all[] = {operand_of(NULL, a, op->op_a == CUBLAS_OP_T),
+                           operand_of(NULL, b, op->op_b == CUBLAS_OP_T), operand_of(NULL, c, false),
+                           operand_of(NULL, d, false)};
     *count = 0;
-    if (!handle || wanted < 1 || all[0].columns != b->rows || all[0].rows != c->rows ||
-        b->columns != c->columns || c != d) {
+    if (!handle || wanted < 1 || all[0].columns != all[1].rows || all[0].rows != c->rows ||
+        all[1].columns != c->columns || c != d) {
         return CUBLAS_STATUS_INVALID_VALUE;
     }
     bool runs = standin_setting("STANDIN_SM", 80) >= 89 && standin_setting("STANDIN_FLOAT8", 1) &&
-                all[0].transposed && is_float8(a->type) && is_float8(b->type) &&
-                (a->type == CUDA_R_8F_E4M3 || b->type == CUDA_R_8F_E4M3) && !is_float8(c->type) &&
-                a->rows % 16 == 0 && c->rows * tess_dtype_bytes(dtype_of(&all[2])) % 16 == 0;
+                all[0].transposed && !all[1].transposed && is_float8(a->type) &&
+                is_float8(b->type) && (a->type == CUDA_R_8F_E4M3 || b->type == CUDA_R_8F_E4M3) &&
+                !is_float8(c->type) && a->rows % 16 == 0 &&
+                c->rows * tess_dtype_bytes(dtype_of(&all[2])) % 16 == 0;
+    runs |= a->type == CUDA_R_16BF && b->type == CUDA_R_16BF && !op->a_scale && !wish->reductions;
     for (int i = 0; i < 4; i++) {
         if (!well_formed(&all[i])) return CUBLAS_STATUS_INVALID_VALUE;
         runs &= is_aligned(&all[i], 1) && wish->alignments[i] >= 16;
@@ -317,9 +321,12 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t op, 
     if (((uintptr_t)op->a_scale | (uintptr_t)op->b_scale) % 16) return CUBLAS_STATUS_NOT_SUPPORTED;
     if (standin_enter(__func__) != cudaSuccess) return CUBLAS_STATUS_EXECUTION_FAILED;
     product *p = standin_new(sizeof *p);
-    *p = (product){operand_of(a, a_layout, true),  operand_of(b, b_layout, false),
-                   operand_of(d, d_layout, false), *(const float *)alpha,
-                   *(const float *)beta,           1,
+    *p = (product){operand_of(a, a_layout, op->op_a == CUBLAS_OP_T),
+                   operand_of(b, b_layout, op->op_b == CUBLAS_OP_T),
+                   operand_of(d, d_layout, false),
+                   *(const float *)alpha,
+                   *(const float *)beta,
+                   1,
                    {op->a_scale, op->b_scale}};
     const operand *const all[] = {&p->a, &p->b, &p->c, &p->c};
     for (int i = 0; i < 4; i++) {
@@ -327,11 +334,13 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t op, 
         if ((uintptr_t)all[i]->data % algo->alignments[i] == 0) continue;
         standin_violation("an operand of cuBLASLt is less aligned than its kernel was told");
     }
-    standin_require_reachable(op->a_scale, sizeof(float), "cuBLASLt's scale of A");
-    standin_require_reachable(op->b_scale, sizeof(float), "cuBLASLt's scale of B");
+    if (is_float8(a_layout->type)) {
+        standin_require_reachable(op->a_scale, sizeof(float), "cuBLASLt's scale of A");
+        standin_require_reachable(op->b_scale, sizeof(float), "cuBLASLt's scale of B");
+        standin_counts.float8_products++;
+    }
     standin_require_reachable(workspace, workspace_bytes, "cuBLASLt's workspace");
     standin_counts.products++;
-    standin_counts.float8_products++;
     standin_enqueue(stream, run_product, p);
     return CUBLAS_STATUS_SUCCESS;
 }

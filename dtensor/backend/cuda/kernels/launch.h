@@ -40,6 +40,7 @@ typedef struct tess_cuda_queue {
 #define TESS_CUDA_DECLARE_LAUNCHER(name, args_type)                                                \
     cudaError_t tess_cuda_launch_##name(const tess_cuda_queue *queue, const args_type *args);
 TESS_CUDA_KERNELS(TESS_CUDA_DECLARE_LAUNCHER)
+TESS_CUDA_DECLARE_LAUNCHER(ordered_gemm, tess_gemm)
 
 /* Loads a kernel on the current GPU, without launching it. */
 cudaError_t tess_cuda_probe_kernels(void);

@@ -123,10 +123,11 @@ __global__ void loss_kernel(const tess_cross_entropy_args args) {
     for (int64_t token = threadIdx.x; token < args.tokens; token += blockDim.x) {
         if (args.targets[token] == args.ignore_index) continue;
         const tess_softmax_stats all = merge_shards(args, token);
-        const double loss = static_cast<double>(all.max) - all.target + logf(all.sum);
+        double loss = static_cast<double>(all.max) - all.target + logf(all.sum);
+        if (args.quantum != 0) loss = tess_quantise(token_weight(args) * loss, args.quantum);
         total += has_valid_target(args, token) ? loss : NAN;
     }
-    total = block_reduce(total, Sum{}) * token_weight(args);
+    total = block_reduce(total, Sum{}) * (args.quantum != 0 ? 1 : token_weight(args));
     if (threadIdx.x == 0) *args.loss = args.accumulate ? *args.loss + total : total;
 }
 
