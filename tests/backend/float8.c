@@ -157,7 +157,8 @@ static void check_product(const int64_t *shape, int form) {
 static void products_are_the_same_with_fp8_units_and_without(void **state) {
     const int64_t shapes[][3] = {{0, 8, 16},  {3, 0, 16},   {3, 8, 0},    {5, 7, 9},
                                  {3, 16, 32}, {25, 36, 48}, {32, 16, 40}, {48, 40, 64}};
-    for (size_t i = 0; i < 12 * TESS_COUNT_OF(shapes); i++) check_product(shapes[i / 12], i % 12);
+    for (size_t i = 0; i < 12 * TESS_COUNT_OF(shapes); i++)
+        check_product(shapes[i / 12], (int)(i % 12));
 }
 
 int main(void) {
