@@ -46,6 +46,7 @@ class Samples:
     startups: list[float] = field(default_factory=list)
     peak_mb: float = 0.0
     first_loss: float = 0.0
+    traffic_bytes: float = 0.0
 
     @property
     def step(self) -> float:
@@ -57,7 +58,8 @@ class Samples:
         return f"{self.step:.3f} ({min(self.seconds):.3f}-{max(self.seconds):.3f})"
 
 
-Results = dict[str, Samples]  # by side: "tessera", "eager", "compiled"
+Results = dict[str, Samples]  # by side: "eager", "compiled" or one of OURS
+OURS = ("tessera", "packed", "exact", "baseline")
 
 
 def command_line(side: str, case: Case, steps: int, args: argparse.Namespace) -> list[str]:
@@ -74,9 +76,10 @@ def command_line(side: str, case: Case, steps: int, args: argparse.Namespace) ->
         "steps": steps,
     }
     words = [word for flag, value in flags.items() for word in (f"--{flag}", str(value))]
-    if side == "tessera":
+    if side in OURS:
         launcher = ["mpirun", "-n", ranks] if ranks != "1" else []
-        return [*launcher, str(args.build / "bin" / "tessera-llama"), *words, "--json"]
+        program = (args.baseline if side == "baseline" else args.build) / "bin" / "tessera-llama"
+        return [*launcher, str(program), *words, "--json"] + ["--exact"] * (side == "exact")
     launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", ranks]
     script = [str(ORACLE / "torch_train.py"), *words] + ["--compile"] * (side == "compiled")
     return [sys.executable, *(launcher if ranks != "1" else []), *script]
@@ -86,6 +89,8 @@ def run(side: str, case: Case, steps: int, into: Samples, args: argparse.Namespa
     """Add one run's figures. It is ended once its steps, compiling apart, pass --run-seconds."""
     threads = str(max(1, CORES // (case.dp * case.tp)))
     environment = os.environ | {"OMP_NUM_THREADS": threads, "TESSERA_THREADS": threads}
+    if side == "packed":
+        environment["TESSERA_GEMM"] = "packed"
     start = time.perf_counter()
     seconds: list[float] = []
     with (
@@ -103,6 +108,7 @@ def run(side: str, case: Case, steps: int, into: Samples, args: argparse.Namespa
             elapsed = time.perf_counter() - start
             seconds.append(record["seconds"])
             into.peak_mb = max(into.peak_mb, record["peak_rss_mb"])
+            into.traffic_bytes = record.get("dp_bytes", 0) + record.get("tp_bytes", 0)
             if len(seconds) == 1:
                 into.startups.append(elapsed)
                 into.first_loss = record["loss"]
@@ -169,6 +175,21 @@ def print_steps(table: dict[Case, Results], args: argparse.Namespace) -> None:
         ],
         rows,
     )
+
+
+def print_variants(
+    cases: list[Case], side: str, others: list[str], args: argparse.Namespace
+) -> None:
+    """One way of running Tessera, as a multiple of others. Memory and traffic are the first's."""
+    rows = []
+    for case in cases:
+        results = compare(case, [side, *others], args.steps, args)
+        ours, first = results[side], results[others[0]]
+        ratios = [ours.step / results[other].step for other in others]
+        ratios += [ours.peak_mb / first.peak_mb, ours.traffic_bytes / max(first.traffic_bytes, 1)]
+        rows.append([case.mesh, case.dtype, ours.describe(), *(f"{r:.2f}" for r in ratios)])
+    times = [f"/ {other}" for other in others]
+    print_table(["mesh", "dtype", f"{side}, s", *times, "memory", "traffic"], rows)
 
 
 def step_gflop(model: Path, args: argparse.Namespace) -> float:
@@ -275,7 +296,10 @@ def parse_args() -> argparse.Namespace:
     for flag, count in {"batch": 4, "seq": 256, "rounds": 2, "steps": 7, "warm": 2}.items():
         parser.add_argument(f"--{flag}", type=int, default=count)
     parser.add_argument("--run-seconds", type=float, default=30, help="cut slower runs short")
-    parser.add_argument("--only", choices=("steps", "limits"), help="print that table alone")
+    parser.add_argument(
+        "--only", choices=("steps", "limits", "exact"), help="print that table alone"
+    )
+    parser.add_argument("--baseline", type=Path, help="compare only with this other build")
     parser.add_argument("--chart", type=Path, help="draw the first table into this file")
     return parser.parse_args()
 
@@ -285,15 +309,20 @@ def main() -> None:
     model = make_model(args.model, args)
     cases = [Case(model, mesh, dtype) for dtype in args.dtypes for mesh in args.meshes]
     print(f"`{args.model}`, batch {args.batch} x {args.seq}, {args.device}, {CORES} cores\n")
-    if args.only != "limits":
+    if args.baseline:
+        print_variants(cases, "tessera", ["baseline"], args)
+        return
+    if args.only in (None, "steps"):
         table = {case: compare(case, ["tessera", *args.peers], args.steps, args) for case in cases}
         print_steps(table, args)
         if args.chart:
             draw(table, args.chart)
         if args.device == "cpu" and not args.only:
             print_overheads(table, make_model("tiny", args), args)
-    if args.device == "cpu" and args.only != "steps":
+    if args.device == "cpu" and args.only in (None, "limits"):
         print_limits(cases, args)
+    if args.device == "cpu" and args.only in (None, "exact"):
+        print_variants(cases, "exact", ["packed", "tessera"], args)
 
 
 if __name__ == "__main__":

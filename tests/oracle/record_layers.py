@@ -17,7 +17,7 @@ SAMPLES, LENGTH, WIDTH, HEADS, HIDDEN, CLASSES, PATCH = 3, 7, 15, 3, 13, 11, 9
 DOCUMENT_STARTS = [0, 3, 7, 14, 15, 19, SAMPLES * LENGTH]
 
 
-class Vit(nn.Module):
+class Vit(nn.Module):  # type: ignore[misc, unused-ignore]
     def __init__(self) -> None:
         super().__init__()
         self.patch, self.position = nn.Linear(PATCH, WIDTH), nn.Embedding(LENGTH, WIDTH)
