@@ -65,23 +65,22 @@ tess_status tess_weight_files_ambiguous(const char *a, const char *b) {
 }
 
 /* transformers reads the file that the config names. Copied configs name files that are gone. */
-static const char *find_named(const char *folder, const tess_io_listing *listing) {
+static tess_status find_named(const char *folder, const tess_io_listing *listing,
+                              const char **found) {
     char *path = NULL, *text = NULL, *strict = NULL;
-    json_t *config = NULL;
-    if (tess_io_join(folder, "config.json", &path) == TESS_OK &&
-        tess_file_read_text(path, &text) == TESS_OK && strstr(text, WEIGHTS_KEY) &&
-        tess_config_to_json(text, &strict) == TESS_OK) {
-        config = json_loads(strict, 0, NULL);
-    }
-    const char *name = json_string_value(json_object_get(config, WEIGHTS_KEY)), *found = NULL;
+    tess_status status = tess_io_join(folder, "config.json", &path);
+    if (status == TESS_OK) status = tess_file_read_text(path, &text);
+    if (status == TESS_OK && strstr(text, WEIGHTS_KEY)) status = tess_config_to_json(text, &strict);
+    json_t *config = strict ? json_loads(strict, 0, NULL) : NULL;
+    const char *name = json_string_value(json_object_get(config, WEIGHTS_KEY));
     for (int64_t i = 0; name && i < listing->count; i++) {
-        if (strcmp(listing->names[i], name) == 0) found = listing->names[i];
+        if (strcmp(listing->names[i], name) == 0) *found = listing->names[i];
     }
     json_decref(config);
     free(strict);
     free(text);
     free(path);
-    return found;
+    return status == TESS_ERR_MEMORY ? status : TESS_OK; /* weights need no config */
 }
 
 static tess_status choose_files(tess_chunk_store *store, const tess_io_listing *listing,
@@ -89,7 +88,8 @@ static tess_status choose_files(tess_chunk_store *store, const tess_io_listing *
     char usual_index[64], any_index[64];
     snprintf(usual_index, sizeof usual_index, "%s" INDEX_SUFFIX, usual);
     snprintf(any_index, sizeof any_index, "%s" INDEX_SUFFIX, pattern);
-    const char *named = find_named(store->folder, listing), *index = NULL, *rival = NULL;
+    const char *named = NULL, *index = NULL, *rival = NULL;
+    TESS_TRY(find_named(store->folder, listing, &named));
     if (named && fnmatch(pattern, named, 0) == 0) return add_file(store, named);
     if (named && fnmatch(any_index, named, 0) == 0) return read_index(store, named, weight_map);
     for (int64_t i = 0; i < listing->count; i++) {

@@ -203,10 +203,14 @@ static tess_status prepare_steps(tess_optim *optim) {
     TESS_TRY(TESS_NEW(optim->norm_items, runs));
     TESS_TRY(TESS_NEW(optim->adam_items, optim->entry_count));
     TESS_TRY(tess_event_create(optim->context, &optim->measured));
-    TESS_TRY(tess_memory_alloc(optim->context, TESS_MEMORY_DEVICE, sizeof *optim->on_device,
-                               (void **)&optim->on_device));
-    return tess_memory_alloc(optim->context, TESS_MEMORY_PINNED, sizeof *optim->on_host,
-                             (void **)&optim->on_host);
+    const tess_units *units = &optim->roots[0]->units;
+    optim->exact_norm = optim->opts.norm_p == 2 && units->count > 0 &&
+                        units->items[0]->plan.policy.reduce_dtype == TESS_F64;
+    const size_t bytes =
+        sizeof *optim->on_host + optim->exact_norm * (2 * sizeof *optim->on_host->digits);
+    TESS_TRY(
+        tess_memory_alloc(optim->context, TESS_MEMORY_DEVICE, bytes, (void **)&optim->on_device));
+    return tess_memory_alloc(optim->context, TESS_MEMORY_PINNED, bytes, (void **)&optim->on_host);
 }
 
 static tess_status build_optim(tess_optim *optim, tess_fsdp *fsdp, const tess_optim_group *groups,

@@ -10,9 +10,9 @@
 /* The numbers of a step, of which there is one copy on the device and one in pinned memory. */
 typedef struct tess_step_numbers {
     double total;
-    double digits[2][TESS_SQUARE_DIGITS]; /* of an exact norm; the second are the host's */
     float norm, scale;
-    float host_norm, host_scale; /* of this rank's offloaded gradients alone */
+    float host_norm, host_scale;         /* of this rank's offloaded gradients alone */
+    double digits[][TESS_SQUARE_DIGITS]; /* only of an exact norm: the device's, then the host's */
 } tess_step_numbers;
 
 /* What the step needs of an entry beside its slots. */
@@ -37,6 +37,7 @@ struct tess_optim {
 
     void *state[TESS_MEMORY_PINNED + 1]; /* by memory */
     tess_step_numbers *on_device, *on_host;
+    bool exact_norm;
     tess_event *measured;
     bool stepped;
     tess_norm_item *norm_items;

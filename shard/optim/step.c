@@ -103,9 +103,7 @@ static tess_status total(const tess_optim *optim, double scale) {
     const tess_kernel_ops *kernels = tess_kernels(stream, TESS_MEMORY_DEVICE);
     tess_step_numbers *device = optim->on_device;
     const double p = optim->opts.norm_p;
-    const tess_units *units = &optim->roots[0]->units;
-    if (p == 2 && units->count > 0 && units->items[0]->plan.policy.reduce_dtype == TESS_F64)
-        return total_exactly(optim, scale);
+    if (optim->exact_norm) return total_exactly(optim, scale);
 
     const int64_t host_count = list_norm_items(optim, true);
     if (host_count > 0) TESS_TRY(measure_on_host(optim, host_count));

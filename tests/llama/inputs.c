@@ -328,7 +328,7 @@ static void wrong_usage_exits_with_2(void **state) {
         {TINY "--lr nan", "--lr takes a number"},
         {TINY "--batch 0", "--batch takes a whole number from 1"},
         {TINY "--steps 1e3", "--steps takes a whole number"},
-        {TINY "--dtype=fp16", "--dtype takes f32|bf16, not 'fp16'"},
+        {TINY "--dtype=fp16", "--dtype takes f32|bf16|fp8, not 'fp16'"},
         {TINY "--recompute=no", "--recompute takes no value"},
         {TINY "--resume auto", "--resume auto needs --save"},
         {TINY "--save-every 2", "--save-every needs --save"},

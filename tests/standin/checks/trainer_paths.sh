@@ -25,4 +25,4 @@ STANDIN_MISSING=cudnn train tiny 2 --tp 2
 expect 1 'warning: attention is not fused.*cuDNN is missing'
 train uneven 3 --tp 3
 expect 1 'warning: attention is not fused.*not 12'
-expect 3 'misaligned_products=0$'
+expect 3 'misaligned_products=0 '
