@@ -49,7 +49,7 @@ static bool next_segment(const tess_layer_pass *pass, const tess_nn_linear *line
 static tess_status measure(const tess_nn_linear *linear, const tess_layer_pass *pass, segment s,
                            tess_operand x) {
     const tess_operand weight = tess_operand_of_param(pass, linear->weight);
-    const int64_t floats = s.args.shards * x.rows * (sizeof *s.args.stats / sizeof(float));
+    const int64_t floats = s.args.shards * x.rows * (int64_t)(sizeof *s.args.stats / sizeof(float));
     TESS_TRY(tess_op_fill(pass->stream, s.args.stats, TESS_F32, floats, 0));
     while (next_segment(pass, linear, &s)) {
         TESS_TRY(tess_multiply(pass->stream, s.order, s.logits, false, 1, x,

@@ -11,9 +11,9 @@ typedef struct tess_nn_rope {
         short_length; /* samples up to this length use the table's first rows, others the rest */
 } tess_nn_rope;
 
-/* `opts` may be NULL. */
+/* `given` may be NULL. */
 tess_status tess_nn_rope_declare(tess_nn_rope *rope, tess_layer_setup *setup,
-                                 const tess_rope_opts *opts, int64_t head_dim);
+                                 const tess_rope_opts *given, int64_t head_dim);
 
 /* Rotates the first `heads` heads of each row in place, or with `inverse` their gradients. */
 tess_status tess_nn_rope_apply(const tess_nn_rope *rope, const tess_layer_pass *pass,

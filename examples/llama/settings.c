@@ -157,7 +157,7 @@ static tess_status read_stored(llama_trainer *t) {
 
 /* Another optimizer has other states, so there is nothing to continue. */
 static tess_status check_optimizer(const llama_trainer *t) {
-    if (!t->stored_settings) return TESS_OK;
+    if (!t->resumed || !t->stored_settings) return TESS_OK;
     const char *stored = json_string_value(json_object_get(t->stored_settings, "--optimizer"));
     const bool muon = stored && strcmp(stored, "muon") == 0;
     if (muon == (t->options->optimizer == LLAMA_MUON)) return TESS_OK;

@@ -78,8 +78,8 @@ typedef enum tess_dtype {
     TESS_BF16 = 2,
     TESS_F16 = 3,
     TESS_F64 = 4,
-    TESS_F8_E4M3 = 5, /* storage only; no infinities, as PyTorch's float8_e4m3fn */
-    TESS_F8_E5M2 = 6, /* storage only */
+    TESS_F8_E4M3 = 5, /* for storage and float8.h; no infinities, as PyTorch's float8_e4m3fn */
+    TESS_F8_E5M2 = 6, /* likewise */
     TESS_I8 = 7,
     TESS_I16 = 8,
     TESS_I32 = 9,

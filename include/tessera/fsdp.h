@@ -1,7 +1,7 @@
 /* Fully sharded data parallelism.
  *
  * A unit is a named group of parameters that are gathered and reduced together. Each rank keeps
- * shards of them, in f32 unless they are frozen. Create a root, add its units, prepare it, then run
+ * shards of them, in f32 unless told otherwise. Create a root, add its units, prepare it, then run
  * each unit's work in a *phase*, which one call begins and another ends:
  *
  *     tess_unit_pre_forward   ... tess_param_value ...                      tess_unit_post_forward
@@ -115,7 +115,7 @@ typedef struct tess_param_spec {
     const char *tied_to;
 
     tess_extension *extension; /* default: the unit's */
-    tess_dtype storage_dtype;  /* of a frozen parameter's shards; default: the parameter's own */
+    tess_dtype storage_dtype;  /* of a frozen parameter's shards; default: f32, or its integer type */
     /* Of a floating-point parameter when gathered: f32, bf16 or f16; default: the unit's. It is
      * sent in the narrower of the two types. Integers stay as they are. */
     tess_dtype param_dtype;

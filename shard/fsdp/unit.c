@@ -101,10 +101,6 @@ static tess_status declare_params(tess_unit *unit, const tess_param_spec *specs,
     for (int32_t i = 0; i < count; i++) {
         tess_param_spec spec;
         TESS_TRY(TESS_IMPORT(tess_param_spec, &spec, TESS_SIZED_ITEM(specs, i)));
-        /* Programs that were built before there was a choice take all shards to be f32. */
-        if (specs->struct_size <= offsetof(tess_param_spec, extension) &&
-            spec.kind == TESS_PARAM_FROZEN)
-            spec.storage_dtype = TESS_F32;
         if (!spec.name || !spec.name[0])
             return TESS_FAIL(TESS_ERR_ARGUMENT, "parameter number %d has no name", i);
         TESS_TRY(tess_error_wrap(declare_param(unit, &unit->names[i], &spec, site, extension),

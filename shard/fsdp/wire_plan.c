@@ -3,7 +3,8 @@
 
 static tess_status choose_storage(tess_cut *cut, const tess_param_spec *spec, tess_dtype dtype) {
     const bool frozen = cut->outline.kind == TESS_PARAM_FROZEN;
-    cut->storage = spec->storage_dtype ? spec->storage_dtype : frozen ? dtype : TESS_F32;
+    const tess_dtype usual = tess_dtype_is_float(dtype) ? TESS_F32 : dtype;
+    cut->storage = spec->storage_dtype ? spec->storage_dtype : usual;
     TESS_TRY(tess_dtype_check(cut->storage, "storage_dtype"));
     if (!frozen && !tess_dtype_is_float(dtype))
         return TESS_FAIL(TESS_ERR_ARGUMENT, "it is %s, but a trainable one must be floating-point",

@@ -106,6 +106,7 @@ static model build(tess_fsdp_opts opts) {
             snprintf(texts[p], sizeof texts[p], "%d.%s", u, names[p]);
             specs[p].name = texts[p];
         }
+        specs[FROZEN].storage_dtype = TESS_BF16;
         ALL_OK(tess_fsdp_add_unit(m.fsdp, u ? "1" : "0", specs, PARAMS, NULL, &m.units[u]));
     }
     const tess_optim_group group = TESS_OPTIM_GROUP(.lr = 0.5);
@@ -114,7 +115,6 @@ static model build(tess_fsdp_opts opts) {
 
     const tess_unit_outline unit = TESS_UNIT_OUTLINE(.params = outlines, .param_count = PARAMS,
                                                      .shard_ranks = test_size(), .specs = specs);
-    specs[FROZEN].storage_dtype = TESS_BF16;
     specs[IDS].storage_dtype = TESS_U8;
     ALL_OK(tess_fsdp_estimate((tess_unit_outline[]){unit, unit}, 2, &opts, &m.costs));
     for (int p = 0; p < PARAMS; p++) {
