@@ -177,7 +177,8 @@ static tess_status sum_over_ranks(const attention *layer, const tess_layer_pass 
                                   tess_nn_norm_args *args) {
     tess_norm_sums *sums = (tess_norm_sums *)((char *)pass->scratch + layer->sums);
     tess_group *group = tess_mesh_group(tess_tp_mesh(pass->tp));
-    const int64_t tokens = pass->run->tokens, floats = 2 * tokens * (int64_t)(sizeof *sums / sizeof(float));
+    const int64_t tokens = pass->run->tokens,
+                  floats = 2 * tokens * (int64_t)(sizeof *sums / sizeof(float));
     const int64_t own = pass->order ? layer->shape.kv_heads : 1;
     const int64_t first = pass->order ? tess_group_rank(group) * own : 0;
     if (pass->order)

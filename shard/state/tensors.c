@@ -37,7 +37,7 @@ static bool has_named_parts(const tess_sharded_tensor *tensor) {
 
 tess_box tess_state_part_box(const tess_sharded_tensor *tensor, int32_t part) {
     tess_shape shape = tensor->shape;
-    if (!has_named_parts(tensor)) return tess_box_whole(&shape);
+    if (!tensor->parts || !has_named_parts(tensor)) return tess_box_whole(&shape);
     shape.dims[tensor->part_dim] = tensor->parts[part].size;
     tess_box box = tess_box_whole(&shape);
     box.part = part;
