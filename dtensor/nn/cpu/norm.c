@@ -11,13 +11,20 @@ static void *run_of(const tess_nn_norm_args *a, tess_pitched rows, int64_t run) 
     return tess_pitched_at(rows, a->dtype, run / a->groups, run % a->groups * a->width).data;
 }
 
+/* In stretches, since one long f32 sum of positive terms drifts. */
 SPECIALISED float squares_about(tess_dtype dtype, const void *x, int64_t width, float mean) {
-    float squares = 0;
+    enum { STRETCH = 1024 };
+    double total = 0;
+    for (int64_t first = 0; first < width; first += STRETCH) {
+        const int64_t end = tess_min(first + STRETCH, width);
+        float squares = 0;
 #pragma omp simd reduction(+ : squares)
-    for (int64_t i = 0; i < width; i++) {
-        squares += (load(x, dtype, i) - mean) * (load(x, dtype, i) - mean);
+        for (int64_t i = first; i < end; i++) {
+            squares += (load(x, dtype, i) - mean) * (load(x, dtype, i) - mean);
+        }
+        total += squares;
     }
-    return squares;
+    return (float)total;
 }
 
 SPECIALISED void normalise(tess_dtype dtype, const tess_nn_norm_args *a, int64_t run,
