@@ -13,9 +13,12 @@ static bool is_word(const char *word, const char *text, size_t length) {
 
 static tess_status parse_choice(const flag *f, const char *text, int *out) {
     const char *word = f->value;
-    for (*out = 0; *word; ++*out) {
+    for (int index = 0; *word; index++) {
         const size_t length = strcspn(word, "|");
-        if (is_word(text, word, length)) return TESS_OK;
+        if (is_word(text, word, length)) {
+            *out = index;
+            return TESS_OK;
+        }
         word += length + (word[length] == '|');
     }
     return USAGE("--%s takes %s, not '%s'", f->name, f->value, text);
