@@ -97,7 +97,7 @@ tess_status tess_exact_add_segments(const tess_layer_pass *pass, tess_operand su
 }
 
 /* Even where every rank wants every token, each rounds only its own, and they travel rounded. */
-tess_status tess_exact_finish(const tess_layer_pass *pass, const tess_tensor *out) {
+tess_status tess_exact_finish(const tess_layer_pass *pass, const tess_tensor *out, bool add) {
     const tess_tp *tp = pass->tp;
     const tess_nn_run *run = pass->run;
     const int64_t stride = tess_nn_stride(out->shape.dims[1], out->dtype);
@@ -111,8 +111,10 @@ tess_status tess_exact_finish(const tess_layer_pass *pass, const tess_tensor *ou
          *result = gathers ? tess_element(all, out->dtype, tp->rank * slot) : out->data;
     TESS_TRY(tess_group_reduce_scatter(tp->group, pass->stream, run->sums, sums, slot, TESS_F64,
                                        TESS_SUM));
-    if (out->dtype == TESS_F32) narrowed = result;
+    if (out->dtype == TESS_F32 && !add) narrowed = result;
     TESS_TRY(tess_op_cast(pass->stream, narrowed, TESS_F32, sums, TESS_F64, numel, 1));
+    const void *before = tess_element(out->data, out->dtype, gathers ? own.begin * stride : 0);
+    if (add) TESS_TRY(tess_op_add(pass->stream, narrowed, TESS_F32, before, out->dtype, numel, 1));
     TESS_TRY(tess_op_cast(pass->stream, result, out->dtype, narrowed, TESS_F32, numel, 1));
     if (!gathers) return TESS_OK;
     TESS_TRY(tess_group_all_gather(tp->group, pass->stream, result, all, slot, out->dtype));

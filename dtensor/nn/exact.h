@@ -55,8 +55,8 @@ tess_status tess_exact_add_segments(const tess_layer_pass *pass, tess_operand su
 tess_status tess_exact_add_term(const tess_layer_pass *pass, tess_operand sums, bool add,
                                 tess_exact_product product);
 
-/* Sums over the TP ranks into a residual activation. */
-tess_status tess_exact_finish(const tess_layer_pass *pass, const tess_tensor *out);
+/* Sums over the TP ranks into a residual activation or, with `add`, adds that sum to it. */
+tess_status tess_exact_finish(const tess_layer_pass *pass, const tess_tensor *out, bool add);
 
 /* grad (+)= scale * a^T * b, a sample at a time. Both have every token or, with `residual`, the
  * rank's own; then TP's other ranks may hold the rest of the sum. */

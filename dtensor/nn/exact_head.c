@@ -121,5 +121,5 @@ tess_status tess_exact_head_run(const tess_exact_head *head, const tess_nn_linea
         } while (next_segment(pass, linear, &s));
         first += count;
     } while (first < x.rows);
-    return pass->grads ? tess_exact_finish(pass, &pass->input_grad) : TESS_OK;
+    return pass->grads ? tess_exact_finish(pass, &pass->input_grad, false) : TESS_OK;
 }

@@ -32,7 +32,7 @@ tess_status tess_exact_linear_forward(const tess_nn_linear *linear, const tess_l
     if (linear->is_row) {
         TESS_TRY(tess_exact_add_segments(pass, tess_exact_sums(pass, output), false,
                                          linear->features, p));
-        TESS_TRY(tess_exact_finish(pass, output));
+        TESS_TRY(tess_exact_finish(pass, output, args->output.add));
     } else {
         TESS_TRY(tess_multiply(pass->stream, p.order, y, false, 1, p.a, p.b));
     }
@@ -53,7 +53,7 @@ tess_status tess_exact_linear_backward(const tess_nn_linear *linear, const tess_
     } else if (dx) {
         TESS_TRY(
             tess_exact_add_segments(pass, tess_exact_sums(pass, dx), false, linear->features, p));
-        TESS_TRY(tess_exact_finish(pass, dx));
+        TESS_TRY(tess_exact_finish(pass, dx, false));
     }
     TESS_TRY(tess_exact_sum_rows(pass, args->bias_grad, tess_terms_of(p.a)));
     const tess_tp_result grad = args->weight_grad;

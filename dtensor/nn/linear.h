@@ -59,7 +59,8 @@ tess_status tess_nn_row_input_grad(const tess_nn_linear *linear, const tess_laye
 tess_status tess_nn_every_token(const tess_layer_pass *pass, const tess_tensor *residual,
                                 tess_tensor *all);
 
-/* They take neither output.add nor input_grad.add. A `local` column layer's weight is whole. */
+/* Of the activations, only a row layer's output may be added to. A `local` column layer's weight is
+ * whole. */
 tess_status tess_exact_linear_forward(const tess_nn_linear *linear, const tess_layer_pass *pass,
                                       const tess_tp_linear *args);
 tess_status tess_exact_linear_backward(const tess_nn_linear *linear, const tess_layer_pass *pass,

@@ -150,7 +150,7 @@ static tess_status narrow_products(const tess_lora *lora, const tess_layer_pass 
                                    false, p.scale, p.a, p.b));
         }
     }
-    if (sums && pass->order) return tess_exact_finish(pass, &result);
+    if (sums && pass->order) return tess_exact_finish(pass, &result, false);
     if (sums) return tess_tp_reduce(pass->tp, &result, pass->run->tokens);
     if (!gathers) return TESS_OK;
     TESS_TRY(tess_tp_gather(pass->tp, &own, pass->run->tokens, &all));

@@ -4,7 +4,8 @@
 
 tess_status tess_residual_declare_column(tess_residual *block, tess_layer_setup *setup,
                                          const tess_norm_opts *pre_norm, tess_nn_linear_spec spec) {
-    block->alone = tess_nn_site_of(setup)->tp_size == 1 && !tess_nn_site_of(setup)->exact;
+    block->exact = tess_nn_site_of(setup)->exact;
+    block->alone = tess_nn_site_of(setup)->tp_size == 1 && !block->exact;
     spec.inputs = setup->input_width;
     spec.in_block = true;
     TESS_TRY(tess_nn_norm_declare(&block->pre_norm, setup, pre_norm));
@@ -31,7 +32,7 @@ tess_status tess_residual_declare_row(tess_residual *block, tess_layer_setup *se
 /* Then the residual connection takes no pass of its own: the norm copies the input to the output,
  * and the row layer's product adds to it. */
 static bool adds_in_product(const tess_residual *block) {
-    return block->alone && block->pre_norm.present && !block->post_norm.present &&
+    return (block->alone || block->exact) && block->pre_norm.present && !block->post_norm.present &&
            block->scale == 1;
 }
 

@@ -12,6 +12,7 @@ typedef struct tess_residual {
     tess_nn_buffer projected; /* the column layer's output, saved */
     tess_nn_buffer branch;    /* the row layer's output, saved for post_norm */
     double scale;
+    bool exact;
     bool alone; /* TP has one rank, and results may differ from those of more */
 } tess_residual;
 
