@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 
 BATCH, SEQ = 8, 128
 # In bf16 both modes have the error of the stored activations, which is noise around one level.
-NOISE = {"f32": 1.0, "bf16": 1.02}
+NOISE = {"f32": 1.0, "bf16": 1.01}
 
 
 def error(folder: Path, flags: str, expected: dict[str, torch.Tensor]) -> float:
