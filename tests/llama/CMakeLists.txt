@@ -58,6 +58,8 @@ set_tests_properties(llama_exact.many PROPERTIES LABELS slow TIMEOUT 3000)
 add_trainer_suite(output core plan sample matrix reports all_plans standin plan)
 if(TARGET tessera-llama-standin)
   set_property(TEST llama_parity.features.standin APPEND PROPERTY LABELS matrix)
+  set_property(TEST llama_parity.families.standin llama_exact.few.standin
+               APPEND PROPERTY LABELS slow)
   set_property(TEST llama_float8.round_trip.standin APPEND PROPERTY LABELS slow)
   set_property(TEST llama_float8.round_trip.standin APPEND PROPERTY ENVIRONMENT STANDIN_SM=89)
 endif()
