@@ -115,7 +115,7 @@ typedef struct tess_param_spec {
     const char *tied_to;
 
     tess_extension *extension; /* default: the unit's */
-    tess_dtype storage_dtype;  /* of a frozen parameter's shards; default: f32, or its integer type */
+    tess_dtype storage_dtype;  /* of frozen shards; default: f32, or the integer type given */
     /* Of a floating-point parameter when gathered: f32, bf16 or f16; default: the unit's. It is
      * sent in the narrower of the two types. Integers stay as they are. */
     tess_dtype param_dtype;
