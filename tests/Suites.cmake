@@ -9,7 +9,7 @@ set(TESS_TEST_ENVIRONMENT
     OMPI_MCA_plm_rsh_agent=false PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
     PRTE_MCA_hwloc_default_binding_policy=none OMP_WAIT_POLICY=passive
     ASAN_OPTIONS=allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1
-    TSAN_OPTIONS=suppressions=${CMAKE_CURRENT_LIST_DIR}/support/tsan.supp)
+    TSAN_OPTIONS=history_size=7:suppressions=${CMAKE_CURRENT_LIST_DIR}/support/tsan.supp)
 
 # tess_add_test(<name> [RANKS <n>] [LABELS <label>...] [ENV <name=value>...] COMMAND <word>...)
 # With more than one rank the command runs under mpiexec. Exit status 77 is a skip. Tests labelled

@@ -62,6 +62,28 @@ static void must(tess_status status) {
     if (status != TESS_OK) end_job("the test harness failed");
 }
 
+#ifdef __SANITIZE_THREAD__
+/* Whichever thread polls MPI fills every thread's receive buffers, and then signals with atomics
+ * that ThreadSanitizer cannot see. tsan.supp covers such a write only until its stack is forgotten.
+ */
+void AnnotateIgnoreWritesBegin(const char *file, int line);
+void AnnotateIgnoreWritesEnd(const char *file, int line);
+
+int MPI_Test(MPI_Request *request, int *done, MPI_Status *status) {
+    AnnotateIgnoreWritesBegin(__FILE__, __LINE__);
+    const int code = PMPI_Test(request, done, status);
+    AnnotateIgnoreWritesEnd(__FILE__, __LINE__);
+    return code;
+}
+
+int MPI_Testany(int count, MPI_Request requests[], int *index, int *done, MPI_Status *status) {
+    AnnotateIgnoreWritesBegin(__FILE__, __LINE__);
+    const int code = PMPI_Testany(count, requests, index, done, status);
+    AnnotateIgnoreWritesEnd(__FILE__, __LINE__);
+    return code;
+}
+#endif
+
 /* Sleeps while it waits, since suites run more ranks than there are cores. */
 static bool any_rank(bool here) {
     int value = here, done = 0;
