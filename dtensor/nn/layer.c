@@ -13,6 +13,8 @@ void tess_nn_site_release(tess_nn_site *site) {
         tess_attention_release(&site->shared[i].attention);
         if (site->shared[i].table) tess_memory_free(site->setup.context, site->shared[i].table);
     }
+    if (site->cp.release) site->cp.release(site->cp.state);
+    if (site->experts.release) site->experts.release(site->experts.state);
     free(site->params);
     free(site->shared);
     tess_patterns_release(&site->frozen);
@@ -79,6 +81,13 @@ tess_status tess_layer_add_param(tess_layer_setup *setup, const tess_layer_param
         return TESS_FAIL(TESS_ERR_ARGUMENT, "\"%s\" starts with mean %g and deviation %g",
                          param->name, spec.mean, spec.deviation);
     }
+    if (spec.ep_owner < 0 || spec.ep_owner > setup->ep_size || (spec.ep_owner && spec.tied_to)) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT,
+                         "\"%s\" has the ep_owner %" PRId64
+                         ", which must be from 1 to %d, or else 0 as in a tied parameter",
+                         param->name, spec.ep_owner, setup->ep_size);
+    }
+    param->ep_owner = (int32_t)spec.ep_owner;
     const tess_tp_rule rule = {"*", spec.style, spec.part_count, spec.parts};
     const tess_tp_param whole = {param->name, spec.shape};
     TESS_TRY(tess_tp_plan_create(&rule, 1, &whole, 1, &param->plan));
@@ -86,8 +95,21 @@ tess_status tess_layer_add_param(tess_layer_setup *setup, const tess_layer_param
     TESS_TRY(choose_frozen(site, param));
     const int64_t *dims = param->local.dims;
     if (site->exact && spec.shape.ndim == 2) tess_exact_need_grad(setup, dims[0], dims[1]);
+    if (spec.shape.ndim == 2) setup->cost += (double)tess_shape_numel(&spec.shape);
     if (local) *local = param->local;
     return TESS_OK;
+}
+
+/* The sample is cut in 2 * cp_size stretches, and the longer ones are those of the first ranks. */
+int64_t tess_cp_share(int64_t whole_length, int32_t cp_size, int32_t cp_rank, int64_t bounds[4]) {
+    const int64_t early = (whole_length / cp_size + 1) / 2 * cp_size;
+    const tess_span first = tess_even_share(early, cp_size, cp_rank);
+    const tess_span last = tess_even_share(whole_length - early, cp_size, cp_rank);
+    bounds[0] = first.begin;
+    bounds[1] = first.end;
+    bounds[2] = whole_length - last.end;
+    bounds[3] = whole_length - last.begin;
+    return first.end - first.begin + last.end - last.begin;
 }
 
 tess_status tess_nn_add_param(tess_layer_setup *setup, const char *module, tess_layer_param param,

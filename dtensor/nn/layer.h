@@ -17,6 +17,7 @@ typedef struct tess_nn_param {
     tess_shape local;
     int64_t summed_bytes; /* that the rank receives to complete a partial gradient */
     double mean, deviation;
+    int32_t ep_owner;
     bool frozen, is_adapter;
     bool in_block; /* the weight of a linear module of attention or an MLP */
 } tess_nn_param;
@@ -32,10 +33,16 @@ typedef struct tess_nn_shared {
  * activation count its row once in `moved_bytes`, and all-reduces twice. */
 typedef struct tess_nn_traffic {
     int64_t moved_bytes, other_bytes;
+    int64_t cp_bytes, ep_bytes; /* along those axes, for each token of setup.length */
 } tess_nn_traffic;
 
 /* The part of forward that `saved_only` leaves out is counted apart. */
 typedef enum tess_nn_phase { TESS_NN_FORWARD, TESS_NN_OUTPUT, TESS_NN_BACKWARD } tess_nn_phase;
+
+typedef struct tess_nn_common {
+    void *state;
+    void (*release)(void *state);
+} tess_nn_common;
 
 typedef struct tess_nn_site {
     tess_layer_setup setup; /* of the layer that is declaring itself; first, for tess_nn_site_of */
@@ -43,7 +50,7 @@ typedef struct tess_nn_site {
     int32_t first_param;
     tess_nn_traffic traffic[TESS_NN_BACKWARD + 1];
 
-    int32_t tp_rank, tp_size, threads;
+    int32_t tp_rank, tp_size, pp_size, threads;
     bool sequence_parallel, documents, fast_attention, exact;
     int64_t kv_heads; /* the greatest common divisor of the layers' so far, or 0 */
     double init_deviation, lora_alpha;
@@ -60,6 +67,9 @@ typedef struct tess_nn_site {
     size_t param_capacity, shared_capacity;
     int32_t param_count, shared_count;
     int64_t workspace_bytes, table_bytes, sum_bytes;
+    int64_t host_bytes; /* of a run's `host_saved`; layers append with tess_nn_take */
+    /* What the layers of one kind keep between them, and how to free it. */
+    tess_nn_common cp, experts;
     int64_t vocabulary; /* ids must be below it; 0 if no layer of ours reads them */
     int32_t head;       /* 1 + the index of the head's weight, or 0 */
 } tess_nn_site;
@@ -103,10 +113,21 @@ typedef struct tess_nn_run {
     double *sums;
     double gradient_quantum;
     tess_tp_loss *loss;
+    tess_group *data_group; /* the ranks of this stage with other tokens and the same weights */
+    void *host_saved; /* pinned; like `saved`, but the same for all layers, and never overlaid */
+    bool recomputing; /* this micro-batch's forward pass has run before, with that `host_saved` */
+    int64_t micro_batch, micro_batches;
     int64_t first_sample; /* within the step */
-    int64_t position;     /* tess_model_predict's, like `logits` */
+    int64_t position;     /* tess_model_predict's, like `logits`; -1 if another rank has it */
     double *logits;
 } tess_nn_run;
+
+/* Share `index` of `total` things. Sizes differ by at most one, and none exceeds an earlier one. */
+static inline tess_span tess_even_share(int64_t total, int64_t shares, int64_t index) {
+    const int64_t size = total / shares, extra = total % shares;
+    const int64_t begin = index * size + tess_min(index, extra);
+    return (tess_span){begin, begin + size + (index < extra)};
+}
 
 static inline int64_t tess_nn_stride(int64_t width, tess_dtype dtype) {
     return tess_round_up(width, 16 / (int64_t)tess_dtype_bytes(dtype));

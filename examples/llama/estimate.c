@@ -46,7 +46,7 @@ static int32_t threads_of_rank(const llama_options *o) {
 
 static tess_status estimate_rank(const llama_options *o, const llama_network *network,
                                  int64_t tp_rank, estimate *out) {
-    tess_axis axes[3];
+    tess_axis axes[5];
     const int32_t axis_count = llama_network_axes(o, axes);
     tess_model_info i = TESS_MODEL_INFO;
     TRY(tess_model_estimate(axes, axis_count, (int32_t)tp_rank,

@@ -7,10 +7,12 @@
 #include <tessera/nf4.h>
 
 /* TP talks the most, so it is the innermost axis: its ranks are neighbours on one host. */
-int32_t llama_network_axes(const llama_options *options, tess_axis axes[3]) {
+int32_t llama_network_axes(const llama_options *options, tess_axis axes[5]) {
     int32_t count = 0;
+    if (options->pp > 1) axes[count++] = (tess_axis){"pp", options->pp};
     if (options->replicate > 1) axes[count++] = (tess_axis){"replicate", options->replicate};
     axes[count++] = (tess_axis){"dp", options->dp};
+    if (options->cp > 1) axes[count++] = (tess_axis){"cp", options->cp};
     axes[count++] = (tess_axis){"tp", options->tp};
     return count;
 }
@@ -107,6 +109,9 @@ tess_status llama_network_create(llama_network *n, const llama_config *c, const 
                                                .fast_attention = o->fast_attention);
     if (o->dtype == LLAMA_FP8) TRY(tess_float8_create(&n->opts.linear_extension));
     n->opts.exact = o->exact;
+    n->opts.ep = o->ep;
+    n->opts.interleave = (int32_t)o->interleave;
+    n->opts.pp_reshard = o->pp_reshard;
     n->opts.frozen = o->freeze;
     n->opts.lora_rank = o->lora;
     n->opts.lora_alpha = o->lora_alpha;

@@ -36,6 +36,6 @@ int32_t llama_network_groups(const llama_config *config, const llama_options *op
                              tess_optim_group groups[4]);
 
 /* Fills the mesh's axes, and returns their number. */
-int32_t llama_network_axes(const llama_options *options, tess_axis axes[3]);
+int32_t llama_network_axes(const llama_options *options, tess_axis axes[5]);
 
 #endif

@@ -35,6 +35,7 @@ static const flag flags[] = {
     {"beta2", REAL, AT(beta2), "X", "0.95", "and of the mean square"},
     {"eps", REAL, AT(eps), "X", "1e-8", "added to the root of that"},
     {"clip", REAL, AT(clip), "X", "1", "the largest gradient norm; 0 never clips"},
+    {"balance", REAL, AT(balance), "X", NULL, "the weight of the routers' balancing loss; default: the config's"},
     {"max-skipped", WHOLE, AT(max_skipped), "N", "20",
      "fail if N updates in a row are skipped; 0 never fails"},
     {"dtype", CHOICE, AT(dtype), "f32|bf16|fp8", "f32", "of compute; master weights stay f32"},
@@ -51,10 +52,16 @@ static const flag flags[] = {
     {"adapter", TEXT, AT(adapter), "DIR", NULL, "start from the adapters in this PEFT folder"},
     {"base-dtype", CHOICE, AT(base_dtype), "auto|f32|bf16|nf4", "auto",
      "of the weights that they adapt; auto is --dtype"},
-    {.name = "Parallelism (ranks = replicate x dp x tp)"},
+    {.name = "Parallelism (ranks = pp x replicate x dp x cp x tp)"},
     {"dp", POSITIVE, AT(dp), "N", "1", "data-parallel ranks that shard the model"},
     {"tp", POSITIVE, AT(tp), "N", "1", "tensor-parallel ranks"},
     {"replicate", POSITIVE, AT(replicate), "N", "1", "copies of the sharded model: hybrid sharding"},
+    {"ep", POSITIVE, AT(ep), "N", "1", "split the experts over N of the dp ranks"},
+    {"cp", POSITIVE, AT(cp), "N", "1", "context-parallel ranks, which split each sample"},
+    {"pp", POSITIVE, AT(pp), "N", "1", "pipeline ranks; --accumulate is the number of micro-batches"},
+    {"interleave", POSITIVE, AT(interleave), "N", "1", "pipeline stages on each rank"},
+    {"pp-reshard", SWITCH, AT(pp_reshard), "", NULL,
+     "gather for each micro-batch, even if whole stages would fit"},
     {"sequence-parallel", SWITCH, AT(sequence_parallel), "", NULL,
      "cut the residual stream by tokens over the TP ranks"},
     {"storage", CHOICE, AT(storage), "per-param|flat", "per-param", "as FSDP2 or as FSDP1"},
@@ -84,6 +91,8 @@ static const flag flags[] = {
     {"prompt", TEXT, AT(prompt), "TEXT", NULL, "that continue TEXT"},
     {"temperature", REAL, AT(temperature), "X", "0.8", "0 takes the likeliest byte"},
     {"plan", SWITCH, AT(plan), "", NULL, "print memory and traffic instead of running"},
+    {"gpus", POSITIVE, AT(gpus), "N", NULL, "with --plan, list the layouts of N GPUs that fit"},
+    {"gpu-memory", REAL, AT(gpu_memory), "GB", NULL, "the memory of each, in 10^9 bytes"},
     {"help", SWITCH, AT(help), "", NULL, "print this text"},
     {"version", SWITCH, AT(version), "", NULL, "print the version"},
 };
@@ -94,7 +103,7 @@ static const char *const stored_flags[] = {
     "batch",        "seq",        "lr",        "warmup", "decay-steps", "min-lr",
     "weight-decay", "clip",       "dtype",     "freeze", "lora",        "lora-alpha",
     "lora-targets", "base-dtype", "beta1",     "beta2",  "eps",         "pack",
-    "shuffle",      "seed",       "optimizer", "exact"};
+    "shuffle",      "seed",       "optimizer", "exact",  "balance"};
 
 #define USAGE(...) FAIL(TESS_ERR_ARGUMENT, __VA_ARGS__)
 
@@ -132,9 +141,17 @@ static tess_status check_combination(const llama_options *o) {
     if (!o->val_data && o->val_all) return USAGE("--val-all needs --val-data");
     if (!o->sample && o->prompt) return USAGE("--prompt needs --sample");
     if (!o->resume && o->stored_settings) return USAGE("--stored-settings needs --resume");
-    if ((double)o->replicate * (double)o->dp * (double)o->tp > 1 << 24) {
-        return USAGE("--replicate x --dp x --tp is above 2^24 ranks");
+    if ((double)o->pp * (double)o->replicate * (double)o->dp * (double)o->cp * (double)o->tp >
+        1 << 24) {
+        return USAGE("--pp x --replicate x --dp x --cp x --tp is above 2^24 ranks");
     }
+    if (o->dp % o->ep) return USAGE("--ep must divide --dp, whose ranks hold the experts");
+    if (o->pp == 1 && (o->interleave > 1 || o->pp_reshard)) {
+        return USAGE("--interleave and --pp-reshard need --pp");
+    }
+    if (o->gpus && (!o->plan || !o->gpu_memory))
+        return USAGE("--gpus needs --plan and --gpu-memory");
+    if (o->gpu_memory && !o->plan) return USAGE("--gpu-memory needs --plan");
     return o->stored_settings ? TESS_OK : check_stored_flags(o);
 }
 

@@ -21,7 +21,10 @@ typedef struct llama_options {
     int64_t lora;
     double lora_alpha;
     int base_dtype;
-    int64_t replicate, dp, tp, prefetch;
+    int64_t pp, replicate, dp, cp, tp, ep, interleave, prefetch;
+    bool pp_reshard;
+    int64_t gpus;
+    double gpu_memory, balance;
     int64_t steps, batch, seq, accumulate, warmup, decay_steps, seed;
     int64_t epochs; /* with it, `steps` is only a limit until the data is open */
     int64_t val_every, val_batches, save_every, keep, log_every, sample, max_skipped;
@@ -45,6 +48,10 @@ json_t *llama_options_describe(const llama_options *options, bool only_stored);
 tess_status llama_options_restore(llama_options *options, const json_t *stored);
 
 void llama_options_help(FILE *out);
+
+static inline int64_t llama_ranks(const llama_options *o) {
+    return o->pp * o->replicate * o->dp * o->cp * o->tp;
+}
 
 static inline tess_dtype llama_compute_dtype(const llama_options *options) {
     return options->dtype == LLAMA_F32 ? TESS_F32 : TESS_BF16;

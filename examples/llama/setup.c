@@ -93,7 +93,7 @@ static tess_status create_mesh(llama_trainer *t) {
                     (long long)o->replicate, (long long)o->dp, (long long)o->tp, (long long)ranks,
                     tess_context_size(t->context), (long long)ranks);
     }
-    tess_axis axes[3];
+    tess_axis axes[5];
     const int32_t axis_count = llama_network_axes(o, axes);
     return tess_mesh_create(t->context, axes, axis_count, NULL, &t->mesh);
 }

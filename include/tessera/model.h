@@ -41,11 +41,18 @@ typedef struct tess_model_opts {
     /* For tess_model_estimate alone: the optimizer's, which select by pattern. Default: AdamW. */
     const tess_optim_group *optim_groups;
     int64_t optim_group_count;
+
+    int64_t ep;         /* ranks between which experts are split; it divides "dp". Default 1 */
+    int32_t interleave; /* stages on each rank along "pp"; default 1 */
+    /* A pipeline keeps its stages' parameters and gradients whole, to gather and reduce them once a
+     * step. With this it saves that memory, and does so for each micro-batch. */
+    int32_t pp_reshard;
 } tess_model_opts;
 #define TESS_MODEL_OPTS(...) TESS_SIZED(tess_model_opts, __VA_ARGS__)
 
-/* Builds the model on a mesh with the axes "dp" and "tp", and FSDP's replicate axis if it has one.
- * Parameters start as zeros. Collective over `mesh`. Retains `mesh`. */
+/* Builds the model on a mesh with the axes "dp" and "tp", FSDP's replicate axis if it has one, and
+ * perhaps "pp", which splits the layers, and "cp", which splits each sample. Parameters are sharded
+ * over "dp" and "cp" together, and start as zeros. Collective over `mesh`. Retains `mesh`. */
 TESS_API tess_status tess_model_create(tess_mesh *mesh, const tess_layer *layers, int32_t count,
                                        const tess_model_opts *opts, tess_model **out);
 
@@ -65,7 +72,8 @@ TESS_API tess_status tess_model_init_adapters(tess_model *model, uint64_t seed);
 /* How many of a step's `samples` are this rank's, and in *first, unless NULL, the first of them. */
 TESS_API int64_t tess_model_share(const tess_model *model, int64_t samples, int64_t *first);
 
-/* This rank's share of a step, which is the same along "tp". Host memory is free on return. */
+/* This rank's share of a step, which is the same along "pp", "cp" and "tp". Host memory is free on
+ * return. */
 typedef struct tess_batch {
     size_t struct_size;
     int64_t samples;        /* may be 0 */
@@ -109,15 +117,18 @@ typedef struct tess_model_info {
     /* From tess_model_describe alone, lent by the model: */
     const char *attention; /* the path that attention takes on this rank, or NULL */
     const char *warning;   /* why it is slower or less repeatable than was asked, or NULL */
+
+    int64_t pp_bytes, cp_bytes, ep_bytes; /* more traffic; of experts, if their load is even */
+    int32_t first_layer, layer_count;     /* of the rank's first stage, and in all its stages */
 } tess_model_info;
 #define TESS_MODEL_INFO TESS_SIZED(tess_model_info, )
 
 /* Fills `info`, which was initialised with TESS_MODEL_INFO. Local. */
 TESS_API void tess_model_describe(const tess_model *model, tess_model_info *info);
 
-/* Predicts that for the ranks at index `tp_rank` along "tp" in a mesh of these axes, each with
+/* Predicts that for rank number `rank` in a mesh of these axes, which has
  * `threads` threads, by the arithmetic that builds a real model. Needs no context. */
-TESS_API tess_status tess_model_estimate(const tess_axis *axes, int32_t axis_count, int32_t tp_rank,
+TESS_API tess_status tess_model_estimate(const tess_axis *axes, int32_t axis_count, int32_t rank,
                                          tess_device device, int32_t threads,
                                          const tess_layer *layers, int32_t count,
                                          const tess_model_opts *opts, tess_model_info *info);

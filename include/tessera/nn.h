@@ -17,10 +17,11 @@ typedef struct tess_layer_setup {
     tess_context *context; /* NULL when the model is only being estimated */
     tess_dtype dtype;      /* of activations and of gathered parameters */
     tess_device device;
-    int64_t samples, length; /* of the largest micro-batch */
-    int64_t rows;            /* the most of its tokens that a rank holds between blocks */
-    int64_t input_width;     /* on this rank; 0 if there is no input */
-    int32_t input_split;     /* ranks have every token and their own features, as behind a column */
+    int64_t samples,
+        length;          /* of the largest micro-batch; along "cp", a rank's share of `length` */
+    int64_t rows;        /* the most of its tokens that a rank holds between blocks */
+    int64_t input_width; /* on this rank; 0 if there is no input */
+    int32_t input_split; /* ranks have every token and their own features, as behind a column */
 
     /* The layer sets these. The output starts out like the input, and the rest as 0. */
     int32_t output_split;
@@ -29,6 +30,12 @@ typedef struct tess_layer_setup {
     int64_t scratch_bytes; /* for the length of one call */
     int32_t backward_reads_nothing; /* no input, parameter or saved byte, as in an embedding */
     int32_t reserved;
+    /* Multiply-adds for a token on all TP ranks together, by which pipeline stages are balanced.
+     * Each matrix that the layer declares adds its elements. The same on every rank. */
+    double cost;
+
+    int64_t whole_length; /* of a sample, on all ranks along "cp" together */
+    int32_t cp_rank, cp_size, ep_rank, ep_size;
 } tess_layer_setup;
 
 typedef struct tess_layer_param {
@@ -42,6 +49,9 @@ typedef struct tess_layer_param {
     const tess_part *parts;
     double mean, deviation; /* of its normally distributed first values */
     const char *tied_to;    /* the full name of an earlier parameter, of which it is another name */
+    /* Makes it an expert's: 1 + the ep_rank of the only ranks that hold it. All ranks declare it,
+     * and on the others its place in a pass's `params` is NULL. */
+    int64_t ep_owner;
 } tess_layer_param;
 #define TESS_LAYER_PARAM(...) TESS_SIZED(tess_layer_param, __VA_ARGS__)
 
@@ -75,7 +85,18 @@ typedef struct tess_layer_pass {
     const tess_tp_result *grads;
 
     const struct tess_nn_run *run; /* for the library's own layers */
+
+    /* Along "cp", `length` and the arrays above are of this rank's tokens: see tess_cp_share. Only
+     * `document_starts` counts the tokens of whole samples. */
+    int64_t whole_length;
+    tess_group *cp_group, *ep_group; /* of one rank where there is no such axis */
 } tess_layer_pass;
+
+/* The tokens of each sample that rank `cp_rank` holds: from bounds[0] up to bounds[1], and then
+ * from bounds[2] up to bounds[3]. An early and a late stretch even out the work of causal
+ * attention. Returns their number, which may be 0, and differs between ranks by at most one. */
+TESS_API int64_t tess_cp_share(int64_t whole_length, int32_t cp_size, int32_t cp_rank,
+                               int64_t bounds[4]);
 
 /* Writes the gradient dy^T * x of the layer's matrix number `index`, unless it is frozen, as exact
  * mode needs it. Both have the input's rows. Collective along "tp". */

@@ -91,7 +91,11 @@ static tess_status open_site(tess_model_plan *plan, const tess_model_place *plac
         .samples = samples,
         .length = o->length,
         .rows = tess_ceil_div(samples * o->length, o->sequence_parallel ? site->tp_size : 1),
-        .output_width = o->input_width};
+        .output_width = o->input_width,
+        .whole_length = o->length,
+        .cp_size = 1,
+        .ep_size = 1};
+    site->pp_size = 1;
     site->tp_rank = place->tp_rank;
     site->threads = place->threads;
     site->sequence_parallel = o->sequence_parallel;

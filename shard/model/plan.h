@@ -88,11 +88,4 @@ static inline int64_t tess_model_token_bytes(const tess_model_plan *plan) {
            (int64_t)sizeof(int32_t);
 }
 
-/* Share `index` of `total` things. Sizes differ by at most one, and none exceeds an earlier one. */
-static inline tess_span tess_even_share(int64_t total, int64_t shares, int64_t index) {
-    const int64_t size = total / shares, extra = total % shares;
-    const int64_t begin = index * size + tess_min(index, extra);
-    return (tess_span){begin, begin + size + (index < extra)};
-}
-
 #endif

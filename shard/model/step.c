@@ -121,6 +121,7 @@ static tess_status open_micro_batch(micro_batch *b, const tess_batch *batch, tes
         .tp = m->tp,
         .samples = samples.end - samples.begin,
         .length = batch->length,
+        .whole_length = batch->length,
         .ids = batch->ids ? token_array(m, arrays, TESS_MODEL_IDS) + first : NULL,
         .targets = batch->targets ? token_array(m, arrays, TESS_MODEL_TARGETS) + first : NULL,
         .positions = token_array(m, arrays, TESS_MODEL_POSITIONS) + first,
