@@ -172,8 +172,7 @@ struct tess_fsdp {
     tess_param **params;
     size_t param_capacity;
     int32_t param_count;
-    void *names; /* a tsearch tree of tess_name */
-    tess_unit *first_hybrid;
+    void *names;          /* a tsearch tree of tess_name */
     tess_slot statistics; /* those of units on one mesh lie together */
 
     bool prepared, in_backward, defer_join;

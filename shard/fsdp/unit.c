@@ -192,19 +192,7 @@ static tess_status connect_unit(tess_unit *unit, const tess_ext_site *site,
     tess_failure_keep_first(&first, tess_unit_connect_post_forward(unit));
     for (int32_t i = 0; i < unit->plan.cut_count; i++)
         tess_failure_keep_first(&first, tess_ext_connect(unit->params[i].info.binding));
-    TESS_TRY(tess_failure_result(&first));
-
-    const tess_unit *other = unit->root->first_hybrid;
-    if (other && tess_unit_plan_hybrid(&unit->plan) &&
-        (other->shard_group != unit->shard_group ||
-         other->replicate_group != unit->replicate_group))
-        return TESS_FAIL(
-            TESS_ERR_MISMATCH,
-            "the hybrid units '%s' (%d replicas of %d shards) and '%s' (%d of %d) must "
-            "have the same groups of ranks",
-            other->name, other->plan.replicas, other->plan.shards, unit->name, unit->plan.replicas,
-            unit->plan.shards);
-    return TESS_OK;
+    return tess_failure_result(&first);
 }
 
 static tess_status fill_unit(tess_unit *unit) {
@@ -247,7 +235,6 @@ static void commit_unit(tess_unit *unit) {
     tess_fsdp *fsdp = unit->root;
     fsdp->units.items[fsdp->units.count++] = unit;
     unit->hook_group->members.items[unit->hook_group->members.count++] = unit;
-    if (!fsdp->first_hybrid && tess_unit_plan_hybrid(&unit->plan)) fsdp->first_hybrid = unit;
     for (int32_t i = 0; i < unit->name_count; i++) {
         tess_param *param = unit->names[i].param;
         if (unit->names[i].tied) {

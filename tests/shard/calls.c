@@ -144,19 +144,31 @@ static void a_bad_unit_is_refused_on_every_rank_and_leaves_no_trace(void **state
     tess_fsdp_release(&fsdp);
 }
 
-static void only_hybrid_units_must_agree_on_their_groups(void **state) {
+static void hybrid_units_of_one_root_may_have_different_groups(void **state) {
     NEED_RANKS(4);
+    const tess_unit_opts opts[] = {
+        TESS_UNIT_OPTS(.replicate_axis = "tp"), TESS_UNIT_OPTS(.strategy = TESS_FULL_SHARD),
+        TESS_UNIT_OPTS(.replicate_axis = "dp", .shard_axis = "tp", .storage = TESS_STORAGE_FLAT)};
+    static const char *const names[] = {"hybrid", "full", "crossed"};
     tess_fsdp *fsdp = NULL;
-    tess_unit_opts crossed =
-        TESS_UNIT_OPTS(.strategy = TESS_SHARD_GRAD_OP, .replicate_axis = "dp", .shard_axis = "tp");
     ALL_OK(tess_fsdp_create(test_mesh(2, 2), "dp",
                             &(tess_fsdp_opts)TESS_FSDP_OPTS(.replicate_axis = "tp"), &fsdp));
-    ALL_OK(tess_fsdp_add_unit(fsdp, "first", NULL, 0, NULL, NULL));
-    ALL_OK(tess_fsdp_add_unit(fsdp, "free", NULL, 0, &crossed, NULL));
-    crossed.strategy = TESS_HYBRID_ZERO2;
-    ALL_ERROR(tess_fsdp_add_unit(fsdp, "second", NULL, 0, &crossed, NULL), TESS_ERR_MISMATCH,
-              "'first' (2 replicas of 2 shards) and 'second'");
-    tess_fsdp_release(&fsdp);
+    for (int32_t i = 0; i < 3; i++) {
+        const tess_param_spec spec = plain_param(names[i], SHAPE(3), NULL);
+        ALL_OK(tess_fsdp_add_unit(fsdp, names[i], &spec, 1, &opts[i], NULL));
+    }
+    ALL_OK(tess_fsdp_prepare(fsdp));
+    tess_optim *optim = make_adamw(fsdp, 0, 0, 0);
+    for (int32_t i = 0; i < 3; i++) run_forward(tess_fsdp_unit(fsdp, i));
+    for (int32_t i = 2; i >= 0; i--) {
+        EXPECT_OK(tess_unit_pre_backward(tess_fsdp_unit(fsdp, i)));
+        give_grad(param_named(fsdp, names[i]), VALUES(2 * test_rank(), 0, 4));
+        EXPECT_OK(tess_unit_post_backward(tess_fsdp_unit(fsdp, i)));
+    }
+    EXPECT_OK(tess_fsdp_end_backward(fsdp));
+    for (int32_t i = 0; i < 3; i++) expect_grad(param_named(fsdp, names[i]), VALUES(3, 0, 4));
+    EXPECT_NEAR(step_norm(optim), sqrt(3 * 25), 1e-6);
+    finish(&optim, &fsdp);
 }
 
 static void buffers_and_ignored_parameters_are_whole_and_never_trained(void **state) {
@@ -361,7 +373,7 @@ int main(void) {
         RANK_TEST(calls_out_of_order_name_the_unit_and_its_state),
         RANK_TEST(a_step_can_be_abandoned_and_run_again),
         RANK_TEST(a_bad_unit_is_refused_on_every_rank_and_leaves_no_trace),
-        RANK_TEST(only_hybrid_units_must_agree_on_their_groups),
+        RANK_TEST(hybrid_units_of_one_root_may_have_different_groups),
         RANK_TEST(buffers_and_ignored_parameters_are_whole_and_never_trained),
         RANK_TEST(inputs_and_outputs_are_cast_to_the_units_dtypes),
         RANK_TEST(deferred_parameters_are_filled_shard_by_shard),

@@ -68,8 +68,8 @@ static void add_experts(toy *model, int layer) {
     const int64_t experts = model->reference->experts;
     const int first = layer * PER_LAYER + EXPERT_A;
     const tess_layout layouts[] = {
-        {TESS_SHAPE(experts * HIDDEN, WIDTH), {TESS_REPLICATE, TESS_SHARD(0)}},
-        {TESS_SHAPE(experts * WIDTH, HIDDEN), {TESS_REPLICATE, TESS_SHARD(0)}}};
+        {TESS_SHAPE(experts * HIDDEN, WIDTH), {TESS_REPLICATE, TESS_REPLICATE, TESS_SHARD(0)}},
+        {TESS_SHAPE(experts * WIDTH, HIDDEN), {TESS_REPLICATE, TESS_REPLICATE, TESS_SHARD(0)}}};
     tess_dtensor *tensors[2];
     tess_param_spec specs[2];
     for (int i = 0; i < 2; i++) {
@@ -79,9 +79,12 @@ static void add_experts(toy *model, int layer) {
             (tess_param_spec)TESS_PARAM_SPEC(.name = numbered("p", first + i), .param = tensors[i]);
     }
     const tess_unit_opts opts =
-        TESS_UNIT_OPTS(.strategy = TESS_FULL_SHARD, .reshard_after_forward = TESS_RESHARD_YES,
+        TESS_UNIT_OPTS(.strategy =
+                           chosen(model, EXPERTS) == 2 ? TESS_HYBRID_SHARD : TESS_FULL_SHARD,
+                       .reshard_after_forward = TESS_RESHARD_YES,
                        .extension = tess_extension_dtensor(), .mesh = model->expert_mesh,
-                       .shard_axis = "copies", .block = model->layers[layer]);
+                       .replicate_axis = "replicate", .shard_axis = "copies",
+                       .block = model->layers[layer]);
     tess_unit *unit = NULL;
     ALL_OK(tess_fsdp_add_unit(model->fsdp, numbered("experts", layer), specs, 2, &opts, &unit));
     EXPECT_OK(tess_fsdp_set_grad_divisor(model->fsdp, unit, tess_context_size(model->context)));
@@ -171,8 +174,11 @@ toy *toy_create(tess_context *context, toy_config config, const toy *share) {
     reference_start(model->reference,
                     chosen(model, EXPERTS) ? 2 - tess_context_size(context) % 2 : 0);
     if (chosen(model, EXPERTS)) {
-        const tess_axis axes[] = {{"copies", TESS_INFER}, {"experts", model->reference->experts}};
-        ALL_OK(tess_mesh_create(context, axes, 2, NULL, &model->expert_mesh));
+        const int64_t experts = model->reference->experts;
+        const tess_axis axes[] = {{"replicate", 2 - tess_context_size(context) / experts % 2},
+                                  {"copies", TESS_INFER},
+                                  {"experts", experts}};
+        ALL_OK(tess_mesh_create(context, axes, 3, NULL, &model->expert_mesh));
     }
     create_root(model, share);
     add_units(model);
@@ -233,7 +239,7 @@ static void add_gradient(const toy *model, int param, void *a, void *b) {
 static void forward_layer(const toy *model, int l) {
     toy_memory *m = model->memory;
     EXPECT_OK(tess_op_copy(model->stream, m->h[l + 1], m->h[l], sizeof m->h[l]));
-    for (int b = 0, a = l * PER_LAYER; b <= chosen(model, EXPERTS); b++, a += EXPERT_A) {
+    for (int b = 0, a = l * PER_LAYER; b <= (chosen(model, EXPERTS) > 0); b++, a += EXPERT_A) {
         project(model, m->middle[l][b], m->h[l], a, true, HIDDEN, WIDTH, false);
         project(model, m->h[l + 1], m->middle[l][b], a + 1, true, WIDTH, HIDDEN, true);
     }
@@ -242,7 +248,7 @@ static void forward_layer(const toy *model, int l) {
 static void backward_layer(const toy *model, int l) {
     toy_memory *m = model->memory;
     EXPECT_OK(tess_op_copy(model->stream, m->dh[l], m->dh[l + 1], sizeof m->dh[l]));
-    for (int b = 0, a = l * PER_LAYER; b <= chosen(model, EXPERTS); b++, a += EXPERT_A) {
+    for (int b = 0, a = l * PER_LAYER; b <= (chosen(model, EXPERTS) > 0); b++, a += EXPERT_A) {
         add_gradient(model, a + 1, m->dh[l + 1], m->middle[l][b]);
         project(model, m->dmiddle, m->dh[l + 1], a + 1, false, HIDDEN, WIDTH, false);
         add_gradient(model, a, m->dmiddle, m->h[l]);

@@ -22,7 +22,7 @@ typedef enum toy_factor {
     NESTED,            /* the others run inside "embed" */
     RECOMPUTE,         /* no, inside the backward phase, or just before it */
     HOOK,              /* that doubles the gradients: none, on the library's stream, on its own */
-    EXPERTS,
+    EXPERTS,           /* none, fully sharded, or hybrid with two replicas where possible */
     FORCED_SUM,
     SHARDED_IN_BACKWARD, /* of "embed" */
     NORM,                /* p is 2, infinity or 1.5 */

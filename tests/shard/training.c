@@ -18,7 +18,7 @@ static const int choices[FACTORS] = {[STRATEGY] = 6,
                                      [NESTED] = 2,
                                      [RECOMPUTE] = 3,
                                      [HOOK] = 3,
-                                     [EXPERTS] = 2,
+                                     [EXPERTS] = 3,
                                      [FORCED_SUM] = 2,
                                      [SHARDED_IN_BACKWARD] = 2,
                                      [NORM] = 3,
@@ -109,6 +109,17 @@ static void a_hook_group_with_two_experts_trains_to_the_reference(void **state) 
                   {[STRATEGY] = TESS_FULL_SHARD, [FLAT] = flat, [RECOMPUTE] = 1, [EXPERTS] = 1}});
 }
 
+/* On four ranks the dense weights lie on 2 x 2, and each expert on 2 x 1. */
+static void hybrid_experts_train_beside_hybrid_and_other_dense_weights(void **state) {
+    NEED_RANKS(4);
+    static const int strategies[] = {TESS_HYBRID_SHARD, TESS_FULL_SHARD, 0};
+    for (int i = 0; i < 6; i++)
+        train(test_context(), (toy_config){{[STRATEGY] = strategies[i % 3],
+                                            [FLAT] = i / 3,
+                                            [ACCUMULATION] = i % 4,
+                                            [EXPERTS] = 2}});
+}
+
 static void delayed_streams_give_the_bits_of_inline_ones(void **state) {
     NEED_CPU();
     NEED_RANKS(4);
@@ -173,6 +184,7 @@ int main(void) {
         RANK_TEST(every_pair_of_policies_trains_to_the_reference),
         RANK_TEST(every_strategy_accumulates_in_both_storages),
         RANK_TEST(a_hook_group_with_two_experts_trains_to_the_reference),
+        RANK_TEST(hybrid_experts_train_beside_hybrid_and_other_dense_weights),
         RANK_TEST(delayed_streams_give_the_bits_of_inline_ones),
         RANK_TEST(roots_share_streams_and_arena),
     };
