@@ -163,12 +163,13 @@ static void run_both_ways(tess_attention *attention, problem *p) {
 /* Samples, queries, keys, heads, KV heads, head size and window. */
 static tess_attention_shape shape_at(size_t i) {
     const tess_attention_shape shapes[] = {
-        SHAPE(1, 1, 1, 1, 1, 1, 2),        SHAPE(1, 3, 7, 7, 6, 2, 12),
-        SHAPE(1, 1, 37, 37, 1, 1, 130),    SHAPE(1, 2, 33, 33, 3, 3, 24),
-        SHAPE(1, 1, 131, 131, 2, 1, 8),    SHAPE(1, 1, 261, 261, 1, 1, 8, 50),
-        SHAPE(0, 2, 35, 35, 2, 1, 64),     SHAPE(1, 2, 19, 150, 2, 1, 16),
-        SHAPE(1, 1, 130, 200, 1, 1, 8, 9), SHAPE(0, 1, 5, 101, 2, 2, 8),
-        SHAPE(0, 1, 203, 203, 2, 1, 8, 21)};
+        SHAPE(1, 1, 1, 1, 1, 1, 2),         SHAPE(1, 3, 7, 7, 6, 2, 12),
+        SHAPE(1, 1, 37, 37, 1, 1, 130),     SHAPE(1, 2, 33, 33, 3, 3, 24),
+        SHAPE(1, 1, 131, 131, 2, 1, 8),     SHAPE(1, 1, 261, 261, 1, 1, 8, 50),
+        SHAPE(0, 2, 35, 35, 2, 1, 64),      SHAPE(1, 2, 19, 150, 2, 1, 16),
+        SHAPE(1, 1, 130, 200, 1, 1, 8, 9),  SHAPE(0, 1, 5, 101, 2, 2, 8),
+        SHAPE(0, 1, 203, 203, 2, 1, 8, 21), SHAPE(0, 1, 41, 41, 1, 1, 8, 4),
+        SHAPE(1, 1, 40, 51, 1, 1, 8)};
     return i < TESS_COUNT_OF(shapes) ? shapes[i] : (tess_attention_shape){0};
 }
 

@@ -174,9 +174,11 @@ static int64_t reach(const tess_attention_shape *shape) {
     return shape->causal ? 0 : (shape->window ? shape->window : shape->keys) - 1;
 }
 
+/* Blocks begin and end at even keys, or at the last, since a product rounds its rows up. */
 static block next_block(const head_state *s, block at) {
     const tess_attention_shape *shape = &s->args->shape;
-    const int64_t end = tess_min(at.position + QUERIES + reach(shape), shape->keys);
+    const int64_t end =
+        tess_min(tess_round_up(at.position + QUERIES + reach(shape), 2), shape->keys);
     return (block){at.position, at.key + at.keys, tess_min(KEYS, end - at.key - at.keys)};
 }
 
