@@ -1,4 +1,4 @@
-target_sources(tess_runtime_objects PRIVATE attend.c blocked.c fused.c)
+target_sources(tess_runtime_objects PRIVATE attend.c blocked.c cp.c fused.c sdpa.c)
 target_sources(tess_runtime_objects PRIVATE attention.c embedding.c head.c layer.c linear.c lora.c
                mlp.c norm.c patterns.c residual.c rope.c)
 target_sources(tess_runtime_objects PRIVATE exact.c exact_head.c exact_linear.c)

@@ -1,7 +1,9 @@
 #include "dtensor/nn/attend.h"
 
 #include "dtensor/nn/gpu.h"
+#include "dtensor/nn/layer.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -12,6 +14,18 @@ struct tess_attention {
     int64_t workspace_bytes;
     char warning[512];
 };
+
+tess_status tess_attention_check(const tess_attention_shape *s) {
+    TESS_TRY(tess_nn_check_extent(s->heads, "heads"));
+    if (s->kv_heads < 1 || s->heads % s->kv_heads) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "%" PRId64 " kv_heads do not divide %" PRId64 " heads",
+                         s->kv_heads, s->heads);
+    }
+    TESS_TRY(tess_nn_check_extent(s->head_dim, "head_dim"));
+    TESS_TRY(tess_nn_check_extent(s->heads * s->head_dim, "heads * head_dim"));
+    if (!isfinite(s->scale)) return TESS_FAIL(TESS_ERR_ARGUMENT, "scale is %g", s->scale);
+    return s->window < 0 ? TESS_FAIL(TESS_ERR_ARGUMENT, "window is %" PRId64, s->window) : TESS_OK;
+}
 
 static tess_status check_fused_limits(const tess_attention_shape *shape) {
     if (shape->head_dim % 8 || shape->head_dim > 256) {
@@ -106,17 +120,19 @@ const char *tess_attention_warning(const tess_attention *attention) {
     return *attention->warning ? attention->warning : NULL;
 }
 
-/* The tokens [first, end) as one sample. */
+/* The keys [first, end) as one sample. */
 static tess_attention_args document_of(const tess_attention_args *args, int64_t first,
                                        int64_t end) {
+    const int64_t lead = args->shape.keys - args->shape.queries, query = tess_max(first - lead, 0);
     tess_attention_args one = *args;
     one.shape.samples = 1;
-    one.shape.queries = one.shape.keys = end - first;
+    one.shape.keys = end - first;
+    one.shape.queries = end - lead - query;
     tess_pitched *rows[] = {&one.q, &one.out, &one.dout, &one.dq, &one.k, &one.v, &one.dk, &one.dv};
     for (size_t i = 0; i < TESS_COUNT_OF(rows); i++) {
-        *rows[i] = tess_pitched_at(*rows[i], one.shape.dtype, first, 0);
+        *rows[i] = tess_pitched_at(*rows[i], one.shape.dtype, i < 4 ? query : first, 0);
     }
-    one.lse += first * one.shape.heads;
+    one.lse += query * one.shape.heads;
     return one;
 }
 

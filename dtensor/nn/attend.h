@@ -8,6 +8,9 @@
 
 TESS_BEGIN_DECLS
 
+/* Checks the heads, the window and the scale that a program has asked for. */
+tess_status tess_attention_check(const tess_attention_shape *shape);
+
 /* Has no implicit padding, so that equal requests are equal bytes. */
 typedef struct tess_attention_request {
     tess_attention_shape shape; /* a run may have fewer samples or positions; no extent is 0 */
@@ -33,9 +36,10 @@ const char *tess_attention_path(const tess_attention *attention);
 const char *tess_attention_warning(const tess_attention *attention);
 
 /* `starts`, in host memory, is NULL or the first token of each of `documents` documents, ascending
- * and counted over all samples; every sample starts one. Then queries equals keys, a token sees its
- * own document only, and the layout of `lse` is the path's affair. Rows and `lse` start on 16
- * bytes. */
+ * and counted over the keys of all samples; every sample starts one. Then a token sees its own
+ * document only, and the layout of `lse` is the path's affair. If queries are then fewer than keys,
+ * there is one sample, whose first document has a query, and the request had fewer queries than
+ * keys too. Rows and `lse` start on 16 bytes. */
 tess_status tess_attention_run(tess_attention *attention, tess_stream *stream,
                                const tess_attention_args *args, const int32_t *starts,
                                int64_t documents);

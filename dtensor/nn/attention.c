@@ -2,7 +2,7 @@
 #include "dtensor/nn/residual.h"
 #include "dtensor/nn/rope.h"
 
-#include <math.h>
+#include <tessera/sdpa.h>
 
 enum { Q, K, V };
 
@@ -13,12 +13,11 @@ typedef struct attention {
     int64_t segments; /* of those sums: each KV head in exact mode, and otherwise 1 */
     int64_t sums;     /* their offset in scratch memory */
     tess_nn_rope rope;
-    tess_attention *path; /* NULL on a rank without a query head */
-    tess_attention_shape shape;
+    tess_sdpa *sdpa;         /* NULL on a rank without a query head */
+    int64_t heads, kv_heads; /* on this rank */
     int64_t columns[3];
     tess_nn_buffer qk; /* as attention reads them: normed apart, or else the projection itself */
     tess_nn_buffer attended, attended_grad, projected_grad;
-    int64_t lse; /* its offset in saved memory */
 } attention;
 
 static tess_status settle(tess_attention_opts *o, const tess_layer_setup *setup) {
@@ -26,21 +25,18 @@ static tess_status settle(tess_attention_opts *o, const tess_layer_setup *setup)
     TESS_TRY(tess_nn_check_whole_input(setup));
     TESS_TRY(tess_nn_check_extent(o->heads, "heads"));
     if (!o->kv_heads) o->kv_heads = o->heads;
-    if (o->kv_heads < 0 || o->heads % o->kv_heads) {
-        return TESS_FAIL(TESS_ERR_ARGUMENT, "%" PRId64 " kv_heads do not divide %" PRId64 " heads",
-                         o->kv_heads, o->heads);
-    }
     if (!o->head_dim && setup->input_width % o->heads) {
         return TESS_FAIL(TESS_ERR_ARGUMENT,
                          "%" PRId64 " heads do not divide the width of %" PRId64 "; set head_dim",
                          o->heads, setup->input_width);
     }
     if (!o->head_dim) o->head_dim = setup->input_width / o->heads;
-    TESS_TRY(tess_nn_check_extent(o->head_dim, "head_dim"));
-    TESS_TRY(tess_nn_check_extent(o->heads * o->head_dim, "heads * head_dim"));
-    if (!o->scale) o->scale = 1 / sqrt((double)o->head_dim);
-    if (!isfinite(o->scale)) return TESS_FAIL(TESS_ERR_ARGUMENT, "scale is %g", o->scale);
-    if (o->window < 0) return TESS_FAIL(TESS_ERR_ARGUMENT, "window is %" PRId64, o->window);
+    const tess_attention_shape all = {.heads = o->heads,
+                                      .kv_heads = o->kv_heads,
+                                      .head_dim = o->head_dim,
+                                      .window = o->window,
+                                      .scale = o->scale};
+    TESS_TRY(tess_attention_check(&all));
     if (!o->q_norm == !o->k_norm) return TESS_OK;
     return TESS_FAIL(TESS_ERR_ARGUMENT, "q_norm and k_norm go together");
 }
@@ -81,7 +77,7 @@ static tess_status declare_norms(attention *layer, tess_layer_setup *setup,
     const tess_norm_opts *const opts[] = {o->q_norm, o->k_norm};
     const tess_layer_param weight = {.shape = TESS_SHAPE(o->head_dim), .style = TESS_TP_SHARED};
     for (int i = Q; i <= K; i++) {
-        const int64_t heads = i == Q ? layer->shape.heads : layer->shape.kv_heads;
+        const int64_t heads = i == Q ? layer->heads : layer->kv_heads;
         TESS_TRY(o->norm_all_heads
                      ? declare_wide_norm(&layer->norms[i], setup, opts[i], parts[i])
                      : tess_nn_norm_declare_split(&layer->norms[i], setup, opts[i], weight, heads));
@@ -99,21 +95,11 @@ static tess_status declare_norms(attention *layer, tess_layer_setup *setup,
     return TESS_OK;
 }
 
-static tess_status declare_path(attention *layer, tess_layer_setup *setup) {
-    if (layer->shape.heads == 0) return TESS_OK;
-    const tess_nn_site *site = tess_nn_site_of(setup);
-    const tess_attention_request request = {layer->shape,    setup->device,        site->threads,
-                                            site->documents, site->fast_attention, site->exact};
-    tess_nn_shared *shared = NULL;
-    TESS_TRY(tess_nn_share(setup, tess_digest_bytes(1, &request, sizeof request), &shared));
-    if (!shared->attention) {
-        TESS_TRY(tess_attention_create(setup->context, &request, &shared->attention));
-    }
-    layer->path = shared->attention;
-    tess_nn_need_workspace(setup, tess_attention_workspace_bytes(layer->path));
-    const int64_t rows = setup->samples * setup->length * layer->shape.heads;
-    layer->lse = tess_nn_take(&setup->saved_bytes, rows * (int64_t)sizeof(float));
-    return TESS_OK;
+/* Each key that a query sees takes a product with it, and another with its value. */
+static double multiply_adds(const tess_attention_opts *o, int64_t length) {
+    const double reach = (double)(o->window ? tess_min(o->window, length) : length);
+    const double behind = (reach - 1) * (1 - reach / (2 * (double)length)); /* on average */
+    return 2 * (double)(o->heads * o->head_dim) * (1 + (o->causal ? 1 : 2) * behind);
 }
 
 /* Cuts fall between heads, and query heads stay with their KV head. With more ranks than KV heads,
@@ -152,23 +138,18 @@ static tess_status declare(void *state, const void *given, tess_layer_setup *set
     const int64_t own_keys = (block->column.outputs - own_queries) / 2;
     layer->columns[K] = own_queries;
     layer->columns[V] = own_queries + own_keys;
-    layer->shape = (tess_attention_shape){.dtype = setup->dtype,
-                                          .causal = o.causal != 0,
-                                          .samples = setup->samples,
-                                          .queries = setup->length,
-                                          .keys = setup->length,
-                                          .heads = own_queries / o.head_dim,
-                                          .kv_heads = own_keys / o.head_dim,
-                                          .head_dim = o.head_dim,
-                                          .window = o.window < setup->length ? o.window : 0,
-                                          .scale = o.scale};
+    layer->heads = own_queries / o.head_dim;
+    layer->kv_heads = own_keys / o.head_dim;
     layer->qk = block->projected;
     if (o.q_norm) TESS_TRY(declare_norms(layer, setup, &o, parts));
     layer->attended = tess_nn_reserve(setup, own_queries, TESS_NN_SAVED | TESS_NN_SPLIT);
     layer->attended_grad = tess_nn_reserve(setup, own_queries, TESS_NN_SPLIT);
     layer->projected_grad = tess_nn_reserve(setup, block->column.outputs, TESS_NN_SPLIT);
     TESS_TRY(tess_nn_rope_declare(&layer->rope, setup, o.rope, o.head_dim));
-    return declare_path(layer, setup);
+    setup->cost += multiply_adds(&o, setup->whole_length);
+    const tess_sdpa_opts own =
+        TESS_SDPA_OPTS(layer->heads, o.head_dim, layer->kv_heads, o.window, o.scale, o.causal);
+    return layer->heads ? tess_layer_add_sdpa(setup, &own, &layer->sdpa) : TESS_OK;
 }
 
 /* Completes the norms' sums over a row that is spread over the ranks, in one all-reduce. With
@@ -179,7 +160,7 @@ static tess_status sum_over_ranks(const attention *layer, const tess_layer_pass 
     tess_group *group = tess_mesh_group(tess_tp_mesh(pass->tp));
     const int64_t tokens = pass->run->tokens,
                   floats = 2 * tokens * (int64_t)(sizeof *sums / sizeof(float));
-    const int64_t own = pass->order ? layer->shape.kv_heads : 1;
+    const int64_t own = pass->order ? layer->kv_heads : 1;
     const int64_t first = pass->order ? tess_group_rank(group) * own : 0;
     if (pass->order)
         TESS_TRY(tess_op_fill(pass->stream, sums, TESS_F32, layer->segments * floats, 0));
@@ -222,35 +203,29 @@ static tess_status normalise(const attention *layer, const tess_layer_pass *pass
     return TESS_OK;
 }
 
-static tess_status attend(const attention *layer, const tess_layer_pass *pass, bool backward) {
-    if (!layer->path || pass->samples == 0) return TESS_OK;
-    const tess_tensor qk = tess_nn_rows(pass, layer->qk);
-    const tess_tensor projected = tess_nn_rows(pass, layer->block.projected);
-    const tess_tensor out = tess_nn_rows(pass, layer->attended);
-    const tess_tensor dout = tess_nn_rows(pass, layer->attended_grad);
-    const tess_tensor grad = tess_nn_rows(pass, layer->projected_grad);
-    tess_attention_args args = {.shape = layer->shape,
-                                .backward = backward,
-                                .order = pass->order,
-                                .q = tess_nn_pitched(&qk, 0),
-                                .k = tess_nn_pitched(&qk, layer->columns[K]),
-                                .v = tess_nn_pitched(&projected, layer->columns[V]),
-                                .out = tess_nn_pitched(&out, 0),
-                                .dout = tess_nn_pitched(&dout, 0),
-                                .dq = tess_nn_pitched(&grad, 0),
-                                .dk = tess_nn_pitched(&grad, layer->columns[K]),
-                                .dv = tess_nn_pitched(&grad, layer->columns[V]),
-                                .lse = (float *)((char *)pass->saved + layer->lse),
-                                .workspace = pass->run->workspace};
-    args.shape.samples = pass->samples;
-    args.shape.queries = args.shape.keys = pass->length;
-    return tess_attention_run(layer->path, pass->stream, &args, pass->document_starts,
-                              pass->document_count);
+static tess_matrix from_column(const tess_layer_pass *pass, tess_nn_buffer buffer, int64_t column) {
+    const tess_tensor all = tess_nn_rows(pass, buffer);
+    const tess_pitched rows = tess_nn_pitched(&all, column);
+    return (tess_matrix){rows.data, all.dtype, .row_stride = rows.stride};
+}
+
+static tess_status attend(const attention *layer, const tess_layer_pass *pass) {
+    if (!layer->sdpa) return TESS_OK;
+    const tess_sdpa_args args =
+        TESS_SDPA_ARGS(.q = from_column(pass, layer->qk, 0),
+                       .k = from_column(pass, layer->qk, layer->columns[K]),
+                       .v = from_column(pass, layer->block.projected, layer->columns[V]),
+                       .out = from_column(pass, layer->attended, 0),
+                       .out_grad = from_column(pass, layer->attended_grad, 0),
+                       .q_grad = from_column(pass, layer->projected_grad, 0),
+                       .k_grad = from_column(pass, layer->projected_grad, layer->columns[K]),
+                       .v_grad = from_column(pass, layer->projected_grad, layer->columns[V]));
+    return tess_layer_sdpa(pass, layer->sdpa, &args);
 }
 
 static tess_status rotate(const attention *layer, const tess_layer_pass *pass,
                           const tess_tensor *rows, bool inverse) {
-    const int64_t heads = layer->shape.heads + layer->shape.kv_heads;
+    const int64_t heads = layer->heads + layer->kv_heads;
     return tess_nn_rope_apply(&layer->rope, pass, rows, heads, inverse);
 }
 
@@ -261,7 +236,7 @@ static tess_status forward(void *state, const tess_layer_pass *pass) {
     TESS_TRY(tess_residual_column(&layer->block, pass));
     TESS_TRY(normalise(layer, pass, &qk, false));
     TESS_TRY(rotate(layer, pass, &qk, false));
-    TESS_TRY(attend(layer, pass, false));
+    TESS_TRY(attend(layer, pass));
     return tess_residual_row(&layer->block, pass, &attended);
 }
 
@@ -272,8 +247,8 @@ static tess_status backward(void *state, const tess_layer_pass *pass) {
     const tess_tensor grad = tess_nn_rows(pass, layer->projected_grad);
     TESS_TRY(tess_residual_row_grad(&layer->block, pass, &dy));
     TESS_TRY(tess_nn_linear_backward(&layer->block.row, pass, &attended, dy, &attended_grad, 0));
-    TESS_TRY(attend(layer, pass, true));
-    if (!layer->path) { /* the rank may still hold a copy of a KV head, which nothing has read */
+    TESS_TRY(attend(layer, pass));
+    if (!layer->sdpa) { /* the rank may still hold a copy of a KV head, which nothing has read */
         const tess_tensor all = tess_nn_with_padding(grad);
         TESS_TRY(tess_op_fill(pass->stream, all.data, all.dtype, tess_shape_numel(&all.shape), 0));
     }

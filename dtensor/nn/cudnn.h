@@ -20,22 +20,26 @@ enum {
     TESS_CUDNN_TENSORS
 };
 
+#define TESS_CUDNN_OF_KEYS(tensor)                                                                 \
+    ((tensor) == TESS_CUDNN_K || (tensor) == TESS_CUDNN_V || (tensor) >= TESS_CUDNN_DK)
+
 /* One pass at one shape. Has no implicit padding, so that equal graphs are equal bytes.
  *
  * `packed` data is up to `samples` documents of up to `keys` tokens, one after another. Its lse has
- * a row for each token, like the other tensors; otherwise that is [samples, heads, queries]. */
+ * a row for each token, like the other tensors; otherwise that is [samples, heads, queries]. Only
+ * if `queries` is less than `keys` may a document have fewer queries than keys: its last. */
 typedef struct tess_cudnn_graph {
     tess_attention_shape shape;
     int64_t strides[TESS_CUDNN_TENSORS]; /* between tokens */
     int64_t backward, deterministic, packed;
 } tess_cudnn_graph;
 
-/* Device memory, each on 16 bytes. If the data is packed, a document has a length, which is 0 if it
+/* Device memory, each on 16 bytes. If the data is packed, a document has lengths, which are 0 if it
  * is unused, and in each tensor an offset in elements. One more offset ends the last. */
 typedef struct tess_cudnn_buffers {
     void *tensors[TESS_CUDNN_TENSORS];
     void *workspace;
-    int32_t *lengths;
+    int32_t *query_lengths, *key_lengths;
     int64_t *offsets[TESS_CUDNN_TENSORS];
 } tess_cudnn_buffers;
 

@@ -14,11 +14,11 @@ typedef struct embedding {
 
 static tess_status check_positions(const tess_embedding_opts *o, const tess_layer_setup *setup) {
     TESS_TRY(tess_nn_check_whole_input(setup));
-    if (o->width == setup->input_width && o->rows >= setup->length) return TESS_OK;
+    if (o->width == setup->input_width && o->rows >= setup->whole_length) return TESS_OK;
     return TESS_FAIL(TESS_ERR_ARGUMENT,
                      "a table of %" PRId64 " positions of width %" PRId64
                      " cannot serve samples of %" PRId64 " tokens of width %" PRId64,
-                     o->rows, o->width, setup->length, setup->input_width);
+                     o->rows, o->width, setup->whole_length, setup->input_width);
 }
 
 static tess_status declare(void *state, const void *given, tess_layer_setup *setup) {

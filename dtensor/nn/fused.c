@@ -17,17 +17,17 @@ typedef struct staging {
     int64_t end;
 } staging;
 
-static bool has_kv_heads(int tensor) {
-    return tensor == TESS_CUDNN_K || tensor == TESS_CUDNN_V || tensor >= TESS_CUDNN_DK;
-}
-
 static tess_dtype dtype_of(int tensor) {
     return tensor == TESS_CUDNN_LSE ? TESS_F32 : TESS_BF16;
 }
 
+static int64_t positions_of(const tess_attention_shape *s, int tensor) {
+    return TESS_CUDNN_OF_KEYS(tensor) ? s->keys : s->queries;
+}
+
 /* The elements that one KV head's group has in a token's row. */
 static int64_t group_width(const tess_attention_shape *s, int tensor) {
-    return (has_kv_heads(tensor) ? 1 : s->heads / s->kv_heads) *
+    return (TESS_CUDNN_OF_KEYS(tensor) ? 1 : s->heads / s->kv_heads) *
            (tensor == TESS_CUDNN_LSE ? 1 : s->head_dim);
 }
 
@@ -44,7 +44,7 @@ static staging staging_of(const tess_cudnn_graph *g) {
     staging layout = {.end = tess_round_up(sizeof(tess_document_table), 256)};
     for (int i = 0; i < TESS_CUDNN_TENSORS; i++) {
         if (!is_staged(g, i)) continue;
-        const int64_t numel = s->samples * s->keys * s->kv_heads * group_width(s, i);
+        const int64_t numel = s->samples * positions_of(s, i) * s->kv_heads * group_width(s, i);
         layout.at[i] = layout.end;
         layout.end += tess_round_up(numel * (int64_t)tess_dtype_bytes(dtype_of(i)), 256);
     }
@@ -85,23 +85,25 @@ static tess_cudnn_graph slice_of(const tess_fused *fused, const tess_attention_s
     return g;
 }
 
-/* For documents of up to `longest` tokens. Unused places cost time, so it has few to spare. */
+static bool has_all_queries(const tess_attention_shape *s) {
+    return s->queries == s->keys;
+}
+
+/* For documents of up to `longest` keys. Unused places cost time, so it has few to spare. If only
+ * the last queries are planned, every graph has fewer queries than keys. */
 static tess_cudnn_graph packed_slice(const tess_fused *fused, int64_t longest, bool backward,
                                      int64_t room) {
     tess_attention_shape s = fused->shape;
-    while (s.keys / LENGTH_RATIO >= tess_max(longest, TILE)) s.keys /= LENGTH_RATIO;
-    s.queries = s.keys;
-    s.samples *= fused->shape.keys / s.keys * (backward ? 1 : LENGTH_RATIO);
+    const int64_t spare = !has_all_queries(&s);
+    while (s.keys / LENGTH_RATIO >= tess_max(longest + spare, TILE)) s.keys /= LENGTH_RATIO;
+    s.samples *= tess_max(s.queries / s.keys, 1) * (backward ? 1 : LENGTH_RATIO);
     s.samples = tess_min(s.samples, TESS_MOST_DOCUMENTS);
+    s.queries = tess_min(s.queries, s.keys - spare);
     return slice_of(fused, &s, backward, true, room);
 }
 
-static bool may_pack(const tess_fused *fused) {
-    return fused->shape.queries == fused->shape.keys;
-}
-
 int64_t tess_fused_least_bytes(const tess_fused *fused) {
-    const tess_cudnn_graph g = slice_of(fused, &fused->shape, true, may_pack(fused), 0);
+    const tess_cudnn_graph g = slice_of(fused, &fused->shape, true, true, 0);
     return bytes_for(&g);
 }
 
@@ -154,54 +156,56 @@ typedef struct pass {
     tess_pitched tensors[TESS_CUDNN_TENSORS];
 } pass;
 
-static tess_status copy_rows(const pass *p, tess_dtype dtype, tess_pitched to, tess_pitched from,
-                             int64_t rows, int64_t width) {
-    const tess_copy_args copy = {to.data,
-                                 from.data,
-                                 dtype,
-                                 dtype,
-                                 {2, 0, 0, {rows, width}, {to.stride, 1}, {from.stride, 1}}};
+/* A slice's rows in the tensors of the queries, and in those of the keys. */
+typedef struct slice_rows {
+    tess_span of[2];
+} slice_rows;
+
+static tess_status copy_rows(const pass *p, int tensor, tess_pitched to, tess_pitched from,
+                             slice_rows rows, int64_t width) {
+    const tess_span span = rows.of[TESS_CUDNN_OF_KEYS(tensor)];
+    const tess_strided walk = {
+        2, 0, 0, {span.end - span.begin, width}, {to.stride, 1}, {from.stride, 1}};
+    const tess_copy_args copy = {to.data, from.data, dtype_of(tensor), dtype_of(tensor), walk};
     return tess_kernels(p->stream, TESS_MEMORY_DEVICE)->copy(p->stream, &copy);
 }
 
-/* Where a slice starts in a tensor. `first` is a sample or, for documents, a row. */
-static tess_pitched place_of(const pass *p, const tess_cudnn_graph *g, int tensor, int64_t first,
+static tess_pitched place_of(const pass *p, const tess_cudnn_graph *g, int tensor, int64_t row,
                              int64_t kv_head) {
     const tess_attention_shape *s = &p->args->shape;
-    const int64_t positions = has_kv_heads(tensor) ? s->keys : s->queries;
     const int64_t head_step = tensor == TESS_CUDNN_LSE && !g->packed ? s->queries : 1;
-    return tess_pitched_at(p->tensors[tensor], dtype_of(tensor),
-                           g->packed ? first : first * positions,
+    return tess_pitched_at(p->tensors[tensor], dtype_of(tensor), row,
                            kv_head * group_width(s, tensor) * head_step);
 }
 
-/* Runs the slice at `kv_head` of some samples, or of `rows` rows that the table describes. */
-static tess_status run_slice(const pass *p, const tess_cudnn_graph *g, int64_t first, int64_t rows,
+/* Runs the slice at `kv_head` of some samples, or of the documents that the table describes. */
+static tess_status run_slice(const pass *p, const tess_cudnn_graph *g, slice_rows rows,
                              int64_t kv_head) {
     char *workspace = p->args->workspace;
     tess_document_table *table = p->args->workspace;
     const staging layout = staging_of(g);
-    tess_cudnn_buffers buffers = {.workspace = workspace + layout.end, .lengths = table->lengths};
+    tess_cudnn_buffers buffers = {.workspace = workspace + layout.end,
+                                  .query_lengths = table->query_lengths,
+                                  .key_lengths = table->key_lengths};
     tess_pitched own[TESS_CUDNN_TENSORS], staged[TESS_CUDNN_TENSORS];
     for (int i = 0; i < TESS_CUDNN_TENSORS; i++) {
-        own[i] = place_of(p, g, i, first, kv_head);
+        own[i] = place_of(p, g, i, rows.of[TESS_CUDNN_OF_KEYS(i)].begin, kv_head);
         staged[i] = (tess_pitched){workspace + layout.at[i], g->strides[i]};
         const bool moves = layout.at[i] && (g->packed || (uintptr_t)own[i].data % 16);
         buffers.tensors[i] = moves ? staged[i].data : own[i].data;
         buffers.offsets[i] = table->offsets[i];
         if (!moves || i >= TESS_CUDNN_DQ) continue;
         if (!g->packed) own[i].stride = staged[i].stride; /* a dense slice's lse is contiguous */
-        TESS_TRY(copy_rows(p, dtype_of(i), staged[i], own[i], rows, staged[i].stride));
+        TESS_TRY(copy_rows(p, i, staged[i], own[i], rows, staged[i].stride));
     }
     TESS_TRY(tess_nn_gpu.run(p->stream, p->fused->cudnn, g, &buffers));
     for (int i = TESS_CUDNN_DQ; i < TESS_CUDNN_TENSORS && layout.at[i]; i++) {
-        TESS_TRY(copy_rows(p, TESS_BF16, own[i], staged[i], rows, staged[i].stride));
+        TESS_TRY(copy_rows(p, i, own[i], staged[i], rows, staged[i].stride));
     }
     return TESS_OK;
 }
 
-static tess_status run_slices(const pass *p, const tess_cudnn_graph *g, int64_t first,
-                              int64_t rows) {
+static tess_status run_slices(const pass *p, const tess_cudnn_graph *g, slice_rows rows) {
     int64_t bytes = 0;
     TESS_TRY(prepare(p->fused, g, &bytes));
     if (bytes > p->fused->workspace_bytes) {
@@ -211,7 +215,7 @@ static tess_status run_slices(const pass *p, const tess_cudnn_graph *g, int64_t 
                          bytes, p->fused->workspace_bytes);
     }
     for (int64_t head = 0; head < p->args->shape.kv_heads; head += g->shape.kv_heads) {
-        TESS_TRY(run_slice(p, g, first, rows, head));
+        TESS_TRY(run_slice(p, g, rows, head));
     }
     return TESS_OK;
 }
@@ -225,13 +229,14 @@ static int64_t start_of(const pass *p, const int32_t *starts, int64_t documents,
 
 static tess_status run_documents(const pass *p, const int32_t *starts, int64_t documents) {
     const bool backward = p->args->backward;
+    const int64_t lead = p->args->shape.keys - p->args->shape.queries;
     for (int64_t first = 0, count = 0; first < documents; first += count) {
         tess_cudnn_graph g = {0};
         for (count = 0; first + count < documents; count++) {
             const int64_t length = start_of(p, starts, documents, first + count + 1) -
                                    start_of(p, starts, documents, first + count);
             const tess_cudnn_graph next =
-                count > 0 && length <= g.shape.keys
+                count > 0 && length < g.shape.keys
                     ? g
                     : packed_slice(p->fused, length, backward, p->fused->workspace_bytes);
             if (count >= next.shape.samples) break;
@@ -240,7 +245,8 @@ static tess_status run_documents(const pass *p, const int32_t *starts, int64_t d
         set_strides(&g, p->tensors);
         /* Forward counts rows from the very first, so that its lse stays on 16 bytes. */
         const int64_t base = backward ? start_of(p, starts, documents, first) : 0;
-        tess_documents_args table = {p->args->workspace};
+        const int64_t end = start_of(p, starts, documents, first + count);
+        tess_documents_args table = {p->args->workspace, .lead = (int32_t)(base ? 0 : lead)};
         for (int i = 0; i < TESS_CUDNN_TENSORS; i++) table.strides[i] = g.strides[i];
         for (int64_t i = 0; i <= TESS_MOST_DOCUMENTS; i++) {
             const int64_t row = start_of(p, starts, documents, first + tess_min(i, count));
@@ -248,7 +254,8 @@ static tess_status run_documents(const pass *p, const int32_t *starts, int64_t d
         }
         if (table.starts[count] == table.starts[0]) continue;
         TESS_TRY(tess_nn_gpu.documents(p->stream, &table));
-        TESS_TRY(run_slices(p, &g, base, table.starts[count]));
+        TESS_TRY(
+            run_slices(p, &g, (slice_rows){{{tess_max(base - lead, 0), end - lead}, {base, end}}}));
     }
     return TESS_OK;
 }
@@ -276,13 +283,16 @@ tess_status tess_fused_run(const tess_fused *fused, tess_stream *stream,
                          "the rows of attention's tensors must start on 16 bytes");
     }
     if (starts) return run_documents(&p, starts, documents);
-    if (may_pack(fused) && s->queries == s->keys && s->keys < fused->shape.keys) {
+    if (has_all_queries(&fused->shape) && has_all_queries(s) && s->keys < fused->shape.keys) {
         return run_documents(&p, NULL, s->samples);
     }
     tess_cudnn_graph g = slice_of(fused, s, args->backward, false, fused->workspace_bytes);
     set_strides(&g, p.tensors);
     for (int64_t sample = 0; sample < s->samples; sample += g.shape.samples) {
-        TESS_TRY(run_slices(&p, &g, sample, g.shape.samples * s->queries));
+        const int64_t end = sample + g.shape.samples;
+        const slice_rows rows = {
+            {{sample * s->queries, end * s->queries}, {sample * s->keys, end * s->keys}}};
+        TESS_TRY(run_slices(&p, &g, rows));
     }
     return TESS_OK;
 }

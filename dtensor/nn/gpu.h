@@ -31,15 +31,16 @@ typedef struct tess_softmax_args {
 
 /* Where packed documents lie, in the form that cuDNN reads from device memory. */
 typedef struct tess_document_table {
-    int32_t lengths[TESS_MOST_DOCUMENTS];
+    int32_t query_lengths[TESS_MOST_DOCUMENTS], key_lengths[TESS_MOST_DOCUMENTS];
     int64_t offsets[TESS_CUDNN_TENSORS][TESS_MOST_DOCUMENTS + 2]; /* even, to stay on 16 bytes */
 } tess_document_table;
 
-/* Fills `table` for documents that hold the rows [starts[i], starts[i + 1]). */
+/* Fills `table` for documents that hold the keys [starts[i], starts[i + 1]). The first `lead` keys
+ * have no query. */
 typedef struct tess_documents_args {
     tess_document_table *table;
     int64_t strides[TESS_CUDNN_TENSORS];
-    int32_t starts[TESS_MOST_DOCUMENTS + 1];
+    int32_t starts[TESS_MOST_DOCUMENTS + 1], lead;
 } tess_documents_args;
 
 typedef struct tess_nn_gpu_ops {

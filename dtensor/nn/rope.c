@@ -97,10 +97,10 @@ tess_status tess_nn_rope_declare(tess_nn_rope *rope, tess_layer_setup *setup,
     if (!o.theta) o.theta = 10000;
     if (!o.magnitude) o.magnitude = 1;
     TESS_TRY(check(&o, head_dim));
-    *rope = (tess_nn_rope){head_dim, o.dims, NULL, setup->length};
+    *rope = (tess_nn_rope){head_dim, o.dims, NULL, setup->whole_length};
     uint64_t key = tess_digest_bytes(0, &o, offsetof(tess_rope_opts, short_factors));
     if (o.kind == TESS_ROPE_LONGROPE) {
-        rope->short_length = (int64_t)fmin(o.original_length, (double)setup->length);
+        rope->short_length = (int64_t)fmin(o.original_length, (double)setup->whole_length);
         key = tess_digest_bytes(key, o.short_factors, o.dims / 2 * sizeof(double));
         key = tess_digest_bytes(key, o.long_factors, o.dims / 2 * sizeof(double));
     }
@@ -109,8 +109,8 @@ tess_status tess_nn_rope_declare(tess_nn_rope *rope, tess_layer_setup *setup,
     tess_nn_shared *shared = NULL;
     TESS_TRY(tess_nn_share(setup, key, &shared));
     if (site->shared_count > known) {
-        const int64_t rows =
-            rope->short_length + (rope->short_length < setup->length ? setup->length : 0);
+        const int64_t rows = rope->short_length +
+                             (rope->short_length < setup->whole_length ? setup->whole_length : 0);
         tess_nn_take(&site->table_bytes, rows * o.dims * (int64_t)sizeof(float));
         if (setup->context) {
             TESS_TRY(upload(setup->context, &o, rope->short_length, rows, &shared->table));
@@ -123,7 +123,7 @@ tess_status tess_nn_rope_declare(tess_nn_rope *rope, tess_layer_setup *setup,
 tess_status tess_nn_rope_apply(const tess_nn_rope *rope, const tess_layer_pass *pass,
                                const tess_tensor *rows, int64_t heads, bool inverse) {
     if (!rope->dims) return TESS_OK;
-    const int64_t first = pass->length > rope->short_length ? rope->short_length : 0;
+    const int64_t first = pass->whole_length > rope->short_length ? rope->short_length : 0;
     const tess_nn_rope_args args = {.dtype = rows->dtype,
                                     .inverse = inverse,
                                     .tokens = pass->run->tokens,

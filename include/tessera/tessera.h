@@ -21,6 +21,7 @@
 #include <tessera/ops.h>
 #include <tessera/optim.h>
 #include <tessera/random.h>
+#include <tessera/sdpa.h>
 #include <tessera/state_dict.h>
 #include <tessera/tp.h>
 #include <tessera/value.h>

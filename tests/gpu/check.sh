@@ -218,8 +218,13 @@ float8_checks() {
 
 nccl_suite_checks() {
     for name in "${NCCL_SUITES[@]}"; do
-        suite "$name" 2 100
+        [ "$name" = nn_context ] || suite "$name" 2 100
     done
+}
+
+# The suite's other tests would build too many of cuDNN's graphs.
+context_checks() {
+    TESSERA_TEST_FILTER='long*' suite nn_context 2 150
 }
 
 nccl_trainer_checks() {
@@ -287,6 +292,7 @@ wait
 deadline=$NCCL_DEADLINE
 nccl_suite_checks &
 nccl_trainer_checks &
+context_checks &
 wait
 
 deadline=$FINAL_DEADLINE

@@ -5,7 +5,7 @@
 KERNEL_SUITES=(backend_kernels nn_kernels float8_kernels)
 # These run with one rank, and with two that share a GPU.
 NCCL_SUITES=(backend_collectives cuda fsdp_cases fsdp_over_tp nf4 tp_linear tp_overlap nn_model
-    fsdp_matrices fsdp_summon)
+    fsdp_matrices fsdp_summon nn_context)
 # These cover the layers above the back end, with one rank.
 LAYER_SUITES=(runtime dtensor_property tp_layers state_dict checkpoint fsdp_training fsdp_calls
     fsdp_optimizer fsdp_memory)

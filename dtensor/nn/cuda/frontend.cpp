@@ -76,7 +76,7 @@ Tensor integers(Graph &graph, int64_t uid, int64_t count, fe::DataType_t type) {
 /* Every tensor is a strided view of the caller's rows, so nothing is regrouped. */
 Tensor lay_out(Graph &graph, const tess_cudnn_graph &g, int which, Tensor tensor) {
     const tess_attention_shape &s = g.shape;
-    const bool of_keys = which == TESS_CUDNN_K || which == TESS_CUDNN_V || which >= TESS_CUDNN_DK;
+    const bool of_keys = TESS_CUDNN_OF_KEYS(which);
     const int64_t rows = of_keys ? s.keys : s.queries, stride = g.strides[which];
     const int64_t dim = which == TESS_CUDNN_LSE ? 1 : s.head_dim;
     tensor->set_uid(TENSORS + which)
@@ -129,8 +129,8 @@ void describe(Graph &graph, const tess_cudnn_graph &g) {
     auto options =
         fe::graph::SDPA_backward_attributes().set_deterministic_algorithm(g.deterministic);
     if (g.packed) {
-        const int64_t rows = g.shape.samples * g.shape.keys;
-        options.set_max_total_seq_len_q(rows).set_max_total_seq_len_kv(rows);
+        options.set_max_total_seq_len_q(g.shape.samples * g.shape.queries)
+            .set_max_total_seq_len_kv(g.shape.samples * g.shape.keys);
     }
     const auto results = graph.sdpa_backward(q, k, v, input(TESS_CUDNN_OUT), input(TESS_CUDNN_DOUT),
                                              input(TESS_CUDNN_LSE), masked(graph, g, options));
@@ -212,7 +212,10 @@ tess_status tess_cudnn_run(tess_cudnn *cudnn, const tess_cudnn_graph *graph,
             places[TENSORS + i] = buffers->tensors[i];
             if (graph->packed) places[OFFSETS + i] = buffers->offsets[i];
         }
-        if (graph->packed) places[QUERY_LENGTHS] = places[KEY_LENGTHS] = buffers->lengths;
+        if (graph->packed) {
+            places[QUERY_LENGTHS] = buffers->query_lengths;
+            places[KEY_LENGTHS] = buffers->key_lengths;
+        }
         fe::error_t error =
             checked(fe::detail::set_stream(cudnn->handle, static_cast<cudaStream_t>(cuda_stream)));
         if (error.is_bad()) return error;

@@ -92,9 +92,12 @@ template <class T, bool backward> __global__ void softmax_kernel(const tess_soft
 
 __global__ void documents_kernel(const __grid_constant__ tess_documents_args a) {
     for (int i = static_cast<int>(threadIdx.x); i <= TESS_MOST_DOCUMENTS; i += WARP) {
-        if (i < TESS_MOST_DOCUMENTS) a.table->lengths[i] = a.starts[i + 1] - a.starts[i];
+        const int32_t key = a.starts[i], query = key > a.lead ? key - a.lead : 0;
         for (int t = 0; t < TESS_CUDNN_TENSORS; t++)
-            a.table->offsets[t][i] = a.starts[i] * a.strides[t];
+            a.table->offsets[t][i] = (TESS_CUDNN_OF_KEYS(t) ? key : query) * a.strides[t];
+        if (i == TESS_MOST_DOCUMENTS) break;
+        a.table->key_lengths[i] = a.starts[i + 1] - key;
+        a.table->query_lengths[i] = a.starts[i + 1] - a.lead - query;
     }
 }
 

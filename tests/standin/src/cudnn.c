@@ -69,13 +69,9 @@ typedef struct head {
     float *values[TESS_CUDNN_TENSORS]; /* [keys, head_dim] */
 } head;
 
-static bool of_keys(int tensor) {
-    return tensor == TESS_CUDNN_K || tensor == TESS_CUDNN_V || tensor >= TESS_CUDNN_DK;
-}
-
 static void transfer(const head *h, int tensor, bool write) {
     const int64_t dim = h->job->graph.shape.head_dim;
-    for (int64_t row = 0; row < (of_keys(tensor) ? h->keys : h->queries); row++) {
+    for (int64_t row = 0; row < (TESS_CUDNN_OF_KEYS(tensor) ? h->keys : h->queries); row++) {
         uint16_t *data = (uint16_t *)h->job->buffers.tensors[tensor] + h->at[tensor] +
                          row * h->job->graph.strides[tensor];
         float *values = h->values[tensor] + row * dim;
@@ -105,7 +101,7 @@ static void add(const head *h, int to, int64_t to_row, float factor, int from, i
 static void attend(const head *h, int64_t t) {
     const tess_cudnn_graph *g = &h->job->graph;
     const float scale = (float)g->shape.scale;
-    const int64_t own = h->keys - h->queries + t;
+    const int64_t own = t + (g->shape.queries < g->shape.keys ? h->keys - h->queries : 0);
     const int64_t reach = g->shape.window ? g->shape.window : h->keys;
     const int64_t begin = tess_max(0, own - reach + 1);
     const int64_t end = tess_min(h->keys, own + (g->shape.causal ? 1 : reach));
@@ -136,14 +132,16 @@ static void run_head(head *h, int64_t sample, int64_t index) {
     const tess_cudnn_graph *g = &h->job->graph;
     const tess_attention_shape *s = &g->shape;
     const int64_t group = s->heads / s->kv_heads;
-    h->queries = g->packed ? h->job->buffers.lengths[sample] : s->queries;
-    h->keys = g->packed ? h->queries : s->keys;
-    if (h->keys < 0 || h->keys > s->keys)
+    h->queries = g->packed ? h->job->buffers.query_lengths[sample] : s->queries;
+    h->keys = g->packed ? h->job->buffers.key_lengths[sample] : s->keys;
+    if (h->queries < 0 || h->queries > tess_min(s->queries, h->keys) || h->keys > s->keys)
         standin_violation("a document is longer than its graph's");
     for (int i = 0; i < TESS_CUDNN_TENSORS; i++) {
-        h->at[i] = g->packed ? h->job->buffers.offsets[i][sample]
-                             : sample * (of_keys(i) ? s->keys : s->queries) * g->strides[i];
-        h->at[i] += (of_keys(i) ? index / group : index) * (i == TESS_CUDNN_LSE ? 1 : s->head_dim);
+        h->at[i] = g->packed
+                       ? h->job->buffers.offsets[i][sample]
+                       : sample * (TESS_CUDNN_OF_KEYS(i) ? s->keys : s->queries) * g->strides[i];
+        h->at[i] += (TESS_CUDNN_OF_KEYS(i) ? index / group : index) *
+                    (i == TESS_CUDNN_LSE ? 1 : s->head_dim);
     }
     if (!g->packed) h->at[TESS_CUDNN_LSE] = (sample * s->heads + index) * s->queries;
     for (int i = 0; i < (g->backward ? TESS_CUDNN_DQ : TESS_CUDNN_OUT); i++) {
