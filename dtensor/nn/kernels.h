@@ -171,6 +171,8 @@ typedef struct tess_nn_squares_args {
     double *sums;
 } tess_nn_squares_args;
 
+struct tess_routing_args; /* in routing.h */
+
 typedef struct tess_nn_kernels {
     tess_status (*add_terms)(tess_stream *stream, const tess_nn_terms_args *args);
     tess_status (*sum_rows)(tess_stream *stream, const tess_nn_terms_args *args);
@@ -179,6 +181,7 @@ typedef struct tess_nn_kernels {
     tess_status (*norm_sums)(tess_stream *stream, const tess_nn_norm_args *args);
     tess_status (*norm_backward)(tess_stream *stream, const tess_nn_norm_args *args);
     tess_status (*rope)(tess_stream *stream, const tess_nn_rope_args *args);
+    tess_status (*routing)(tess_stream *stream, const struct tess_routing_args *args);
     tess_status (*activation)(tess_stream *stream, const tess_nn_activation_args *args);
     tess_status (*attention)(tess_stream *stream, const tess_attention_args *args);
     /* The CPU's workspace, for either pass. It also serves fewer samples or positions. */

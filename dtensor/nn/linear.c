@@ -40,7 +40,8 @@ tess_status tess_nn_linear_declare(tess_nn_linear *linear, tess_layer_setup *set
                               .part_count = spec.part_count,
                               .parts = spec.parts,
                               .deviation = tess_nn_site_of(setup)->init_deviation,
-                              .tied_to = spec.tied_to};
+                              .tied_to = spec.tied_to,
+                              .ep_owner = spec.ep_owner};
     tess_tensor local = {.dtype = setup->dtype, .memory = TESS_MEMORY_DEVICE};
     TESS_TRY(tess_nn_add_param(setup, spec.name, param, &linear->weight, &local.shape));
     linear->outputs = local.shape.dims[transposed];
@@ -48,7 +49,7 @@ tess_status tess_nn_linear_declare(tess_nn_linear *linear, tess_layer_setup *set
     tess_nn_need_workspace(setup, (int64_t)tess_tp_linear_workspace_bytes(setup->device, &local));
     linear->trained = !tess_nn_declared(setup, linear->weight)->frozen;
     if (spec.in_block) TESS_TRY(declare_float8(linear, setup));
-    if (is_column(spec.style)) {
+    if (is_column(spec.style) && !spec.of_experts) {
         tess_nn_count_column(setup, spec.inputs, linear->trained, linear->float8);
     }
     if (linear->trained) local.dtype = TESS_F32;
@@ -70,6 +71,7 @@ tess_status tess_nn_linear_declare(tess_nn_linear *linear, tess_layer_setup *set
         }
     }
     if (spec.style == TESS_TP_VOCABULARY) return TESS_OK;
+    if (spec.of_experts) return tess_lora_refuse(setup, linear->weight);
     return tess_lora_declare(&linear->lora, setup, linear->weight, linear->is_row, linear->inputs);
 }
 

@@ -9,6 +9,8 @@ typedef struct tess_nn_linear_spec {
     int64_t inputs, outputs;
     tess_tp_style style; /* TESS_TP_SEQUENCE for a whole one */
     bool bias, in_block;
+    bool of_experts; /* it makes only TESS_NN_LOCAL calls, of any rows, and has no adapters */
+    int32_t ep_owner;
     int32_t part_count;
     const tess_part *parts;
 } tess_nn_linear_spec;

@@ -75,6 +75,22 @@ static tess_status add_pairs(tess_lora *lora, tess_layer_setup *setup, tess_nn_p
     return TESS_OK;
 }
 
+tess_status tess_lora_refuse(tess_layer_setup *setup, int32_t weight) {
+    tess_patterns *targets = &tess_nn_site_of(setup)->lora_targets;
+    const tess_nn_param *param = tess_nn_declared(setup, weight);
+    const tess_layout *layout = tess_tp_plan_layout(param->plan, 0);
+    for (int32_t i = 0; i < tess_max(layout->part_count, 1); i++) {
+        const char *name =
+            layout->part_count && layout->parts[i].name ? layout->parts[i].name : param->name;
+        if (!tess_patterns_select(targets, name)) continue;
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED,
+                         "LoRA does not adapt experts or routers, such as \"%s\": give it targets, "
+                         "such as q_proj,v_proj, that leave them out",
+                         name);
+    }
+    return TESS_OK;
+}
+
 tess_status tess_lora_declare(tess_lora *lora, tess_layer_setup *setup, int32_t weight, bool is_row,
                               int64_t inputs) {
     tess_nn_site *site = tess_nn_site_of(setup);

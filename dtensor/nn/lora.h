@@ -28,6 +28,9 @@ typedef struct tess_lora {
 tess_status tess_lora_declare(tess_lora *lora, tess_layer_setup *setup, int32_t weight, bool is_row,
                               int64_t inputs);
 
+/* Fails if the model asks for adapters of that weight, which is an expert's or a router's. */
+tess_status tess_lora_refuse(tess_layer_setup *setup, int32_t weight);
+
 /* `y` is NULL if only h is to be saved. */
 tess_status tess_lora_forward(const tess_lora *lora, const tess_layer_pass *pass,
                               const tess_tensor *x, const tess_tensor *y);

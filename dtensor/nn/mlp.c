@@ -1,4 +1,4 @@
-#include "dtensor/nn/residual.h"
+#include "dtensor/nn/mlp.h"
 
 typedef struct mlp {
     tess_residual block;
@@ -7,37 +7,46 @@ typedef struct mlp {
     bool gated;
 } mlp;
 
+tess_status tess_mlp_describe(const tess_mlp_opts *o, const tess_layer_setup *setup,
+                              tess_mlp_specs *specs) {
+    TESS_TRY(tess_nn_check_extent(o->width, "width"));
+    if ((unsigned)o->activation > TESS_GELU_TANH) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "%d is no activation", (int)o->activation);
+    }
+    if (!o->gated && (o->gate_part || o->up_part)) {
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "only a gated MLP has parts");
+    }
+    *specs =
+        (tess_mlp_specs){.up = {.name = o->up,
+                                .inputs = setup->input_width,
+                                .outputs = o->gated ? 2 * o->width : o->width,
+                                .style = o->transposed ? TESS_TP_COLUMN_TRANSPOSED : TESS_TP_COLUMN,
+                                .bias = o->bias,
+                                .part_count = o->gated ? 2 : 0,
+                                .parts = o->gated ? specs->parts : NULL},
+                         .down = {.name = o->down,
+                                  .inputs = o->width,
+                                  .outputs = setup->input_width,
+                                  .style = o->transposed ? TESS_TP_ROW_TRANSPOSED : TESS_TP_ROW,
+                                  .bias = o->bias},
+                         .parts = {{.name = o->gate_part, .size = o->width},
+                                   {.name = o->up_part, .size = o->width}}};
+    return TESS_OK;
+}
+
 static tess_status declare(void *state, const void *given, tess_layer_setup *setup) {
     mlp *layer = state;
     tess_mlp_opts opts;
+    tess_mlp_specs specs;
     TESS_TRY(TESS_IMPORT(tess_mlp_opts, &opts, given));
     TESS_TRY(tess_nn_check_whole_input(setup));
-    TESS_TRY(tess_nn_check_extent(opts.width, "width"));
-    if ((unsigned)opts.activation > TESS_GELU_TANH) {
-        return TESS_FAIL(TESS_ERR_ARGUMENT, "%d is no activation", (int)opts.activation);
-    }
-    if (!opts.gated && (opts.gate_part || opts.up_part)) {
-        return TESS_FAIL(TESS_ERR_ARGUMENT, "only a gated MLP has parts");
-    }
+    TESS_TRY(tess_mlp_describe(&opts, setup, &specs));
     layer->function = opts.activation;
     layer->gated = opts.gated;
-    const tess_part parts[] = {{.name = opts.gate_part, .size = opts.width},
-                               {.name = opts.up_part, .size = opts.width}};
-    const tess_nn_linear_spec up = {.name = opts.up,
-                                    .outputs = opts.gated ? 2 * opts.width : opts.width,
-                                    .style = opts.transposed ? TESS_TP_COLUMN_TRANSPOSED
-                                                             : TESS_TP_COLUMN,
-                                    .bias = opts.bias,
-                                    .part_count = opts.gated ? 2 : 0,
-                                    .parts = opts.gated ? parts : NULL};
-    const tess_nn_linear_spec down = {.name = opts.down,
-                                      .inputs = opts.width,
-                                      .style =
-                                          opts.transposed ? TESS_TP_ROW_TRANSPOSED : TESS_TP_ROW,
-                                      .bias = opts.bias};
     tess_residual *block = &layer->block;
-    TESS_TRY(tess_residual_declare_column(block, setup, opts.pre_norm, up));
-    TESS_TRY(tess_residual_declare_row(block, setup, opts.post_norm, opts.residual_scale, down));
+    TESS_TRY(tess_residual_declare_column(block, setup, opts.pre_norm, specs.up));
+    TESS_TRY(
+        tess_residual_declare_row(block, setup, opts.post_norm, opts.residual_scale, specs.down));
     layer->activated = tess_nn_reserve(setup, block->row.inputs, TESS_NN_SPLIT);
     return TESS_OK;
 }

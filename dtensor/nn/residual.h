@@ -42,4 +42,27 @@ tess_status tess_residual_row_grad(const tess_residual *block, const tess_layer_
 tess_status tess_residual_column_backward(const tess_residual *block, const tess_layer_pass *pass,
                                           const tess_tensor *grad);
 
+/* The block's two ends alone, for a layer with other modules between them. */
+tess_status tess_residual_declare_start(tess_residual *block, tess_layer_setup *setup,
+                                        const tess_norm_opts *pre_norm);
+tess_status tess_residual_declare_end(tess_residual *block, tess_layer_setup *setup,
+                                      const tess_norm_opts *post_norm, double scale);
+
+/* Sets *x to pre_norm(input). */
+tess_status tess_residual_start(const tess_residual *block, const tess_layer_pass *pass,
+                                tess_tensor *x);
+
+/* Where tess_residual_end expects the modules' result. */
+static inline tess_tensor tess_residual_branch(const tess_residual *block,
+                                               const tess_layer_pass *pass) {
+    return block->post_norm.present ? tess_nn_rows(pass, block->branch) : pass->output;
+}
+
+tess_status tess_residual_end(const tess_residual *block, const tess_layer_pass *pass);
+
+/* Completes `input_grad`, which holds the gradient of pre_norm(input). With `normed`, also
+ * computes that norm again. */
+tess_status tess_residual_start_backward(const tess_residual *block, const tess_layer_pass *pass,
+                                         bool normed);
+
 #endif

@@ -99,6 +99,10 @@ TESS_API tess_status tess_model_evaluate(tess_model *model, const tess_batch *ba
  * targets, and their number. Either pointer may be NULL. Local. */
 TESS_API tess_status tess_model_loss(tess_model *model, double *mean, int64_t *targets);
 
+/* The tokens of the busiest expert over the mean of its layer, in the most uneven layer of the
+ * latest tess_model_train: 1 if loads are even, and 0 without experts. Collective over the mesh. */
+TESS_API tess_status tess_model_imbalance(tess_model *model, double *imbalance);
+
 /* Writes the head's logits at `position` of each sample to `logits`, [samples, classes] in host
  * memory, and waits for them. Collective over the mesh. */
 TESS_API tess_status tess_model_predict(tess_model *model, const tess_batch *batch,

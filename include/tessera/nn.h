@@ -185,6 +185,27 @@ typedef struct tess_mlp_opts {
 #define TESS_MLP_OPTS(...) TESS_SIZED(tess_mlp_opts, __VA_ARGS__)
 TESS_API const tess_layer_ops *tess_mlp_layer(void);
 
+/* A residual block in which each token takes the `top_k` likeliest of `experts` MLPs, weighted by
+ * the router's softmax. No token is dropped. The model's `ep` splits the experts over ranks, and TP
+ * cuts each. The first forward pass of a micro-batch waits once, for the experts' token counts.
+ * Exact mode, fp8, biases and LoRA's adapters on these modules are refused. */
+typedef struct tess_experts_opts {
+    size_t struct_size;
+    const tess_mlp_opts *mlp; /* the block's norms and scale, and each expert */
+    const char *router;
+    const char *name;   /* expert 3 has the modules "<name>.3.<up>" and "<name>.3.<down>" */
+    const char *shared; /* an expert that every token takes with weight 1; may be NULL */
+    int64_t experts, top_k;
+    int64_t shared_width; /* default: the others' */
+    /* Training adds this times the balancing loss, as in transformers' Mixtral, to the loss. It is
+     * taken over all layers and ranks for each micro-batch, and averaged. Refused with "pp". */
+    double balance;
+    int32_t renormalise; /* a token's weights add up to 1 */
+    int32_t reserved;
+} tess_experts_opts;
+#define TESS_EXPERTS_OPTS(...) TESS_SIZED(tess_experts_opts, __VA_ARGS__)
+TESS_API const tess_layer_ops *tess_experts_layer(void);
+
 typedef enum tess_rope_kind {
     TESS_ROPE_DEFAULT = 0,
     TESS_ROPE_LINEAR = 1,  /* every frequency is divided by `factor` */

@@ -7,7 +7,7 @@ if(TARGET gpt2_2d)
                         $<TARGET_FILE:gpt2_2d> ${MPIEXEC_EXECUTABLE})
   set_tests_properties(example.gpt2_2d PROPERTIES TIMEOUT 1200)
 endif()
-tess_add_suite(nn_kernels SOURCES kernels.c attention.c ../backend/buffers.c
+tess_add_suite(nn_kernels SOURCES kernels.c attention.c routing.c ../backend/buffers.c
                RANKS 1 STANDIN_RANKS 1)
 tess_add_test(nn_kernels.3_threads ENV TESSERA_THREADS=3 COMMAND $<TARGET_FILE:test_nn_kernels>)
 tess_add_suite(nn_context SOURCES context.c ../shard/trace.c RANKS 4 DELAYED_RANKS 2 3

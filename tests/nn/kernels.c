@@ -294,11 +294,17 @@ KERNEL_TEST(rope_rotates_the_start_of_each_head, check_rope)
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        RANK_TEST(norms_match_both_ways),          RANK_TEST(norms_take_runs_in_pieces),
-        RANK_TEST(nonlinearities_match_both_ways), RANK_TEST(rope_rotates_the_start_of_each_head),
-        RANK_TEST(attention_matches_both_ways),    RANK_TEST(attention_keeps_documents_apart),
-        RANK_TEST(attention_takes_shorter_runs),   RANK_TEST(attention_keeps_its_bits_in_slices),
-        RANK_TEST(attention_plans_its_workspace),  RANK_TEST(attention_says_why_it_falls_back),
+        RANK_TEST(norms_match_both_ways),
+        RANK_TEST(norms_take_runs_in_pieces),
+        RANK_TEST(nonlinearities_match_both_ways),
+        RANK_TEST(rope_rotates_the_start_of_each_head),
+        RANK_TEST(attention_matches_both_ways),
+        RANK_TEST(attention_keeps_documents_apart),
+        RANK_TEST(attention_takes_shorter_runs),
+        RANK_TEST(attention_keeps_its_bits_in_slices),
+        RANK_TEST(attention_plans_its_workspace),
+        RANK_TEST(attention_says_why_it_falls_back),
+        RANK_TEST(routing_takes_tokens_to_experts_and_back),
     };
     return RUN_RANK_TESTS(tests);
 }

@@ -34,6 +34,7 @@ static inline double *matrix_at(const matrix *m, int64_t row, int64_t column) {
 double rounding_of(const buffer *b);
 double largest_of(const buffer *b);
 
+void routing_takes_tokens_to_experts_and_back(void **state);
 void attention_matches_both_ways(void **state);
 void attention_keeps_documents_apart(void **state);
 void attention_takes_shorter_runs(void **state);

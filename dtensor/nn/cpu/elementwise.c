@@ -93,6 +93,7 @@ const tess_nn_kernels TESS_ISA_NAME(tess_nn_cpu) = {
     .add_terms = TESS_ISA_NAME(tess_nn_add_terms),
     .sum_rows = TESS_ISA_NAME(tess_nn_sum_rows),
     .sum_squares = TESS_ISA_NAME(tess_nn_sum_squares),
+    .routing = TESS_ISA_NAME(tess_nn_routing),
     .rope = rope,
     .activation = activation,
     .attention = TESS_ISA_NAME(tess_nn_attend),

@@ -13,6 +13,8 @@ tess_status TESS_ISA_NAME(tess_nn_norm_backward)(tess_stream *stream,
                                                  const tess_nn_norm_args *args);
 tess_status TESS_ISA_NAME(tess_nn_attend)(tess_stream *stream, const tess_attention_args *args);
 int64_t TESS_ISA_NAME(tess_nn_attend_bytes)(const tess_attention_shape *shape, int32_t threads);
+tess_status TESS_ISA_NAME(tess_nn_routing)(tess_stream *stream,
+                                           const struct tess_routing_args *args);
 tess_status TESS_ISA_NAME(tess_nn_add_terms)(tess_stream *stream, const tess_nn_terms_args *args);
 tess_status TESS_ISA_NAME(tess_nn_sum_rows)(tess_stream *stream, const tess_nn_terms_args *args);
 tess_status TESS_ISA_NAME(tess_nn_sum_squares)(tess_stream *stream,

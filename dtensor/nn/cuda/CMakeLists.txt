@@ -1,4 +1,4 @@
-set(kernel_sources activations.cu norms.cu softmax.cu terms.cu)
+set(kernel_sources activations.cu norms.cu routing.cu softmax.cu terms.cu)
 list(TRANSFORM kernel_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set_property(TARGET tess_cuda_objects APPEND PROPERTY TESS_KERNEL_SOURCES ${kernel_sources})
 set_property(TARGET tess_cuda_objects APPEND

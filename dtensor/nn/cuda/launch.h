@@ -14,6 +14,7 @@ TESS_BEGIN_DECLS
     X(add_terms, tess_nn_terms_args)                                                               \
     X(sum_rows, tess_nn_terms_args)                                                                \
     X(sum_squares, tess_nn_squares_args)                                                           \
+    X(routing, struct tess_routing_args)                                                           \
     X(rope, tess_nn_rope_args)                                                                     \
     X(activation, tess_nn_activation_args)                                                         \
     X(softmax, tess_softmax_args)                                                                  \

@@ -50,6 +50,7 @@ const tess_nn_kernels tess_nn_cuda = {
     .add_terms = add_terms_slot,
     .sum_rows = sum_rows_slot,
     .sum_squares = sum_squares_slot,
+    .routing = routing_slot,
     .rope = rope_slot,
     .activation = activation_slot,
     .attention = tess_blocked_attention,
