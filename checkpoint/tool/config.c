@@ -7,7 +7,7 @@
 /* Families that compute the same from the same config, and those whose shapes are known here. */
 #define PLAIN_FAMILIES "llama mistral qwen2 phi3"
 #define KNOWN_FAMILIES                                                                             \
-    PLAIN_FAMILIES " qwen3 olmo2 granite smollm3 gemma gemma2 gemma3_text mixtral gpt2"
+    PLAIN_FAMILIES " qwen3 olmo2 granite smollm3 gemma gemma2 gemma3_text mixtral qwen3_moe gpt2"
 #define TIED_FAMILIES "gemma gemma2 gemma3_text smollm3 gpt2"
 
 /* Keys that the weights' shapes settle. */

@@ -46,7 +46,7 @@ static tess_status check_supported(const llama_config *c, const json_t *root) {
                                            "final_logit_softcapping",
                                            "rope_interleaved",
                                            "quantization_config",
-                                           "num_local_experts",
+                                           "router_jitter_noise",
                                            "sliding_window"};
     for (int i = 0; i < COUNT(features) - (c->family->windows != LLAMA_NO_WINDOWS); i++) {
         if (llama_field_is_off(root, features[i])) continue;
@@ -171,7 +171,7 @@ static tess_status read_layer_types(llama_config *c, const json_t *root) {
 
 static tess_status choose_windowed(llama_config *c, const json_t *root, bool used) {
     const llama_windows rule = c->family->windows;
-    if (rule > LLAMA_ALL_WINDOWS && llama_field(root, "layer_types")) {
+    if (rule >= LLAMA_LATE_WINDOWS && llama_field(root, "layer_types")) {
         return read_layer_types(c, root);
     }
     int64_t number = 0;
@@ -192,7 +192,7 @@ static tess_status choose_windowed(llama_config *c, const json_t *root, bool use
 static tess_status read_windows(llama_config *c, const json_t *root) {
     const llama_windows rule = c->family->windows;
     bool allowed = true;
-    if (rule == LLAMA_LATE_WINDOWS || rule == LLAMA_UNROTATED_WINDOWS) {
+    if (rule >= LLAMA_SWITCHED_WINDOWS && rule <= LLAMA_UNROTATED_WINDOWS) {
         TRY(llama_read_switch(root, "use_sliding_window", &allowed));
     }
     TRY(choose_windowed(c, root, allowed && !llama_field_is_off(root, "sliding_window")));
@@ -227,6 +227,7 @@ static tess_status read_fields(llama_config *c, json_t *root) {
     if (!c->kinds) return FAIL(TESS_ERR_MEMORY, "out of memory");
     TRY(read_unrotated(c, root));
     TRY(read_windows(c, root));
+    TRY(llama_read_experts(c, root));
     return llama_read_rope(c, root);
 }
 
@@ -337,8 +338,13 @@ const char *llama_config_difference(const llama_config *a, const llama_config *b
     if (a->window != b->window) return "sliding_window";
     for (int64_t i = 0; i < a->layers; i++) {
         const int kinds = a->kinds[i] ^ b->kinds[i];
+        if (kinds & LLAMA_SPARSE) return "mlp_only_layers";
         if (kinds) return kinds & LLAMA_UNROTATED ? "no_rope_layers" : "layer_types";
     }
+    if (a->experts.count != b->experts.count) return "num_local_experts";
+    if (a->experts.top_k != b->experts.top_k) return "num_experts_per_tok";
+    if (a->experts.width != b->experts.width) return "moe_intermediate_size";
+    if (a->experts.renormalise != b->experts.renormalise) return "norm_topk_prob";
     if (a->embedding_scale != b->embedding_scale) return "embedding_multiplier";
     if (a->residual_scale != b->residual_scale) return "residual_multiplier";
     if (a->logit_divisor != b->logit_divisor) return "logits_scaling";

@@ -9,8 +9,15 @@
 /* No extent may pass this, so products of a few extents stay far below 2^63. */
 enum { LLAMA_MAX_EXTENT = 1 << 24 };
 
-/* The kind of a layer is a sum of these. */
-enum { LLAMA_WINDOWED = 1, LLAMA_UNROTATED = 2, LLAMA_LAYER_KINDS = 4 };
+/* The kind of a layer is a sum of these. The first two make the kinds of attention. */
+enum { LLAMA_WINDOWED = 1, LLAMA_UNROTATED = 2, LLAMA_ATTENTION_KINDS = 4, LLAMA_SPARSE = 4 };
+
+/* What a sparse layer has in place of the MLP. */
+typedef struct llama_experts {
+    int64_t count, top_k, width;
+    double balance;
+    bool renormalise;
+} llama_experts;
 
 typedef struct llama_config {
     const llama_family *family;
@@ -20,6 +27,7 @@ typedef struct llama_config {
     uint8_t *kinds;    /* of each layer */
     double norm_eps, init_deviation;
     double embedding_scale, residual_scale, attention_scale, logit_divisor;
+    llama_experts experts;
     tess_activation activation;
     tess_rope_opts rope[2]; /* the second is the windowed layers', if its struct_size is set */
     bool tied, attention_bias, mlp_bias, bidirectional;

@@ -7,6 +7,11 @@
     "'num_key_value_heads': 32, 'sliding_window': 4096, 'max_window_layers': 28, "                 \
     "'max_position_embeddings': 32768"
 
+static const llama_family_experts mixtral = {
+    "block_sparse_moe.gate", "block_sparse_moe.experts", "w1", "w3", "w2", 8};
+static const llama_family_experts qwen = {"mlp.gate", "mlp.experts", "gate_proj",
+                                          "up_proj",  "down_proj",   128};
+
 const llama_family llama_families[] = {
     {"llama", "LlamaForCausalLM", "{}", .reads = BIASES, .norms = PRE_NORMS},
     {"mistral", "MistralForCausalLM",
@@ -42,5 +47,15 @@ const llama_family llama_families[] = {
      "'rope_theta': 2e6, 'no_rope_layer_interval': 4, 'max_position_embeddings': 32768}",
      .reads = BIASES | LLAMA_READS_NO_ROPE_LAYERS, .windows = LLAMA_UNROTATED_WINDOWS,
      .norms = PRE_NORMS},
+    {"mixtral", "MixtralForCausalLM",
+     "{'num_key_value_heads': 8, 'rms_norm_eps': 1e-5, 'rope_theta': 1e6, "
+     "'num_experts_per_tok': 2, 'router_aux_loss_coef': 0.001, 'max_position_embeddings': 131072}",
+     .windows = LLAMA_ALL_WINDOWS, .norms = PRE_NORMS, .experts = &mixtral},
+    {"qwen3_moe", "Qwen3MoeForCausalLM",
+     "{'num_key_value_heads': 4, 'sliding_window': 4096, 'moe_intermediate_size': 768, "
+     "'num_experts_per_tok': 8, 'router_aux_loss_coef': 0.001, 'max_position_embeddings': 32768}",
+     .reads = LLAMA_READS_ATTENTION_BIAS | LLAMA_READS_SPARSE_LAYERS,
+     .windows = LLAMA_SWITCHED_WINDOWS, .norms = PRE_NORMS, .experts = &qwen,
+     .qk_norm = LLAMA_BY_HEAD},
     {0},
 };

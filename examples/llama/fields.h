@@ -26,6 +26,9 @@ bool llama_field_is(const json_t *object, const char *key, const char *word);
 /* Whether the field is absent, false or 0. */
 bool llama_field_is_off(const json_t *object, const char *key);
 
+/* experts.c: sets config->experts, and marks the layers that have them. */
+tess_status llama_read_experts(llama_config *config, const json_t *root);
+
 /* rope.c: sets config->rope, given the family and head_dim. */
 tess_status llama_read_rope(llama_config *config, const json_t *root);
 

@@ -91,6 +91,29 @@ static tess_mlp_opts mlp(llama_network *n, const llama_config *c) {
                                         .bias = c->mlp_bias);
 }
 
+static tess_status describe_experts(llama_network *n, const llama_config *c,
+                                    const llama_options *o) {
+    const llama_family_experts *names = c->family->experts;
+    if (!names) {
+        if (o->balance <= 0 && o->ep == 1) return TESS_OK;
+        return FAIL(TESS_ERR_ARGUMENT, "--ep and --balance need a model with experts");
+    }
+    n->expert = n->mlp;
+    n->expert.up = "gate_up_proj";
+    n->expert.gate_part = names->gate;
+    n->expert.up_part = names->up;
+    n->expert.down = names->down;
+    n->expert.width = c->experts.width;
+    n->experts =
+        (tess_experts_opts)TESS_EXPERTS_OPTS(.mlp = &n->expert, .router = names->router,
+                                             .name = names->experts, .experts = c->experts.count,
+                                             .top_k = c->experts.top_k,
+                                             .balance =
+                                                 o->balance < 0 ? c->experts.balance : o->balance,
+                                             .renormalise = c->experts.renormalise);
+    return TESS_OK;
+}
+
 static void add(llama_network *n, const tess_layer_ops *ops, const void *opts, const char *scope) {
     n->layers[n->count++] = (tess_layer)TESS_LAYER(ops, opts, scope);
 }
@@ -129,8 +152,10 @@ tess_status llama_network_create(llama_network *n, const llama_config *c, const 
                                                  .width = c->hidden, .scale = c->embedding_scale,
                                                  .padding =
                                                      c->pad_token < 0 ? NULL : &c->pad_token);
-    for (int kind = 0; kind < LLAMA_LAYER_KINDS; kind++) n->attention[kind] = attention(n, c, kind);
+    for (int kind = 0; kind < LLAMA_ATTENTION_KINDS; kind++)
+        n->attention[kind] = attention(n, c, kind);
     n->mlp = mlp(n, c);
+    TRY(describe_experts(n, c, o));
     n->head = (tess_head_opts)TESS_HEAD_OPTS(.norm = norm(&n->last_norm, c, "model.norm"),
                                              .name = "lm_head", .classes = c->vocab,
                                              .tied_to = c->tied ? LLAMA_EMBEDDING_NAME : NULL,
@@ -139,8 +164,12 @@ tess_status llama_network_create(llama_network *n, const llama_config *c, const 
     add(n, tess_embedding_layer(), &n->embedding, NULL);
     for (int i = 0; i < c->layers; i++) {
         snprintf(n->scopes[i], sizeof n->scopes[i], "model.layers.%d", i);
-        add(n, tess_attention_layer(), &n->attention[c->kinds[i]], n->scopes[i]);
-        add(n, tess_mlp_layer(), &n->mlp, n->scopes[i]);
+        add(n, tess_attention_layer(), &n->attention[c->kinds[i] & ~LLAMA_SPARSE], n->scopes[i]);
+        if (c->kinds[i] & LLAMA_SPARSE) {
+            add(n, tess_experts_layer(), &n->experts, n->scopes[i]);
+        } else {
+            add(n, tess_mlp_layer(), &n->mlp, n->scopes[i]);
+        }
     }
     add(n, tess_head_layer(), &n->head, NULL);
     return TESS_OK;

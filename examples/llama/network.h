@@ -21,8 +21,9 @@ typedef struct llama_network {
     tess_optim_group groups[4];
     tess_norm_opts norms[4], q_norm, k_norm, last_norm;
     tess_embedding_opts embedding;
-    tess_attention_opts attention[LLAMA_LAYER_KINDS];
-    tess_mlp_opts mlp;
+    tess_attention_opts attention[LLAMA_ATTENTION_KINDS];
+    tess_mlp_opts mlp, expert;
+    tess_experts_opts experts;
     tess_head_opts head;
 } llama_network;
 

@@ -156,7 +156,7 @@ static tess_status check_combination(const llama_options *o) {
 }
 
 tess_status llama_options_parse(llama_options *options, int argc, char **argv) {
-    *options = (llama_options){.steps = -1, .words = argv + (argc > 0)};
+    *options = (llama_options){.steps = -1, .balance = -1, .words = argv + (argc > 0)};
     TRY(flags_parse(&(command_line){flags, COUNT(flags)}, options->words, options));
     if (options->steps < 0) options->steps = options->epochs ? INT32_MAX : 20;
     return options->help || options->version ? TESS_OK : check_combination(options);
@@ -193,6 +193,7 @@ static json_t *describe(const llama_options *options, const flag *f) {
         for (int i = 0; i < *(const int *)field; i++) word += strcspn(word, "|") + 1;
         return json_stringn(word, strcspn(word, "|"));
     case REAL:
+        if (*(const double *)field < 0) return json_string("not given");
         snprintf(number, sizeof number, "%.15g", *(const double *)field);
         if (strtod(number, NULL) == *(const double *)field) return json_string(number);
         return json_sprintf("%.17g", *(const double *)field);

@@ -206,7 +206,7 @@ static void print_object(const llama_options *o, json_t *object) {
 
 static void print_json(const llama_options *o, const llama_record *r, double tokens_per_second) {
     // clang-format off
-    print_object(o, json_pack("{sI so so so sI so* sb so so so sI sI sI sI sI sI sI sI so ss*}",
+    print_object(o, json_pack("{sI so so so sI so* sb so so so sI sI sI sI sI sI sI sI so so* ss*}",
         "step", (json_int_t)r->step,
         "loss", result(r->loss),
         "grad_norm", result(r->grad_norm),
@@ -226,6 +226,7 @@ static void print_json(const llama_options *o, const llama_record *r, double tok
         "matrix_bytes", (json_int_t)r->traffic.matrices,
         "targets", (json_int_t)r->targets,
         "epoch", result(r->epoch),
+        "imbalance", r->imbalance ? result(r->imbalance) : NULL,
         "digest", *r->digest ? r->digest : NULL));
     // clang-format on
 }
@@ -238,6 +239,7 @@ static void print_text(const llama_options *o, const llama_record *r, double tok
         snprintf(NULL, 0, "%lld", (long long)o->steps), (long long)r->step, (long long)o->steps,
         r->loss, r->grad_norm, r->lr, tokens_per_second, 100 * r->exposed_seconds / r->seconds,
         llama_format_bytes(memory).text, format_duration(r->seconds_left).text);
+    if (r->imbalance) printf("  imbalance %.2f", r->imbalance);
     if (r->validated) printf("  validation loss %.4f", r->val_loss);
     if (*r->digest) printf("  digest %s", r->digest);
     putchar('\n');

@@ -13,6 +13,7 @@ typedef struct llama_traffic {
 typedef struct llama_record {
     int64_t step, tokens, targets; /* the last two over all ranks */
     double epoch, loss, grad_norm, lr, val_loss;
+    double imbalance; /* of the experts' loads; 0 without them */
     bool skipped, validated;
     char digest[17]; /* empty unless it was taken */
     /* llama_meter_end_step fills in the rest, and makes `stopping` true everywhere if it is

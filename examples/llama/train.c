@@ -83,6 +83,7 @@ static tess_status train_step(llama_trainer *t, llama_record *record) {
     /* The whole step is enqueued; only here does the host wait for the device. */
     TRY(tess_model_loss(t->model, &record->loss, NULL));
     TRY(tess_optim_result(t->optim, &record->grad_norm, &record->skipped));
+    TRY(tess_model_imbalance(t->model, &record->imbalance));
     t->unagreed = false;
     t->skipped = record->skipped ? t->skipped + 1 : 0;
     return TESS_OK;

@@ -47,6 +47,13 @@ FAMILIES: dict[str, Config] = {
         "logits_scaling": 2.5,
     },
     "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 6},
+    "mixtral": {"num_hidden_layers": 2, "num_local_experts": 5, "sliding_window": 9},
+    "qwen3_moe": {
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 5,
+        "mlp_only_layers": [1],
+    },
 }
 
 # Other values and older spellings, each laid over a family's saved config.
@@ -101,6 +108,11 @@ VARIANTS: dict[str, tuple[str, Config]] = {
         },
     ),
     "smollm3-listed": ("smollm3", {"no_rope_layers": [0, 1, 0], "layer_types": None}),
+    "mixtral-balanced": ("mixtral", {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
+    "qwen3_moe-renormalised": (
+        "qwen3_moe",
+        {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 4},
+    ),
 }
 
 # PEFT's settings beside a rank of 3, and the flags that say the same.
@@ -111,6 +123,7 @@ ADAPTERS: dict[str, tuple[Config, str]] = {
         {"target_modules": ["v_proj", "up_proj", "down_proj"], "lora_alpha": 6},
         "--lora-targets v_proj,up_proj,down_proj",
     ),
+    "mixtral": ({"target_modules": ["q_proj"], "lora_alpha": 6}, "--lora-targets q_proj"),
 }
 
 

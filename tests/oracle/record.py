@@ -74,6 +74,16 @@ RECORDINGS |= {
     "muon-fused": Recording("families/phi3", f"{MUON} --warmup 3 --weight-decay 1"),
     "muon-lora": Recording("families/llama", f"{MUON} --adapter adapters/llama --lora 3"),
 }
+RECORDINGS |= {
+    "mixtral-bf16": Recording("families/mixtral", f"{SHORT} --dtype bf16"),
+    "mixtral-muon": Recording("families/mixtral", f"{SHORT} --optimizer muon --lr 5e-3"),
+    "mixtral-one-token": Recording("families/mixtral", "--steps 4 --batch 1 --seq 1"),
+    "qwen3_moe-balanced": Recording(
+        "families/qwen3_moe",
+        "--steps 6 --batch 4 --seq 19 --balance 0.3 --accumulate 2 "
+        "--val-data families/mixtral/tokens.bin --val-batches 2",
+    ),
+}
 RECORDINGS["frozen"] = Recording(
     "families/llama", f"{SHORT} --freeze embed_tokens,layers.0,gate_proj,up_proj,norm,o_proj.weight"
 )
@@ -111,7 +121,7 @@ def record(recording: Recording) -> dict[str, Any]:
         flags = [str(FIXTURES / w) if "/" in w else w for w in recording.flags.split()]
         args = parse_args(["--model", str(folder), "--data", str(folder / "tokens.bin"), *flags])
         steps = list(train(args))
-    keys = [key for key in ("loss", "grad_norm", "val_loss") if key in steps[0]]
+    keys = [key for key in ("loss", "grad_norm", "val_loss", "imbalance") if key in steps[0]]
     return recording._asdict() | {key: [round(step[key], 7) for step in steps] for key in keys}
 
 

@@ -1,11 +1,13 @@
-"""Record the loss, logits and gradients of two small models for tests/nn/model.c.
+"""Record the loss, logits and gradients of three small models for tests/nn/model.c.
 
     python record_layers.py
 
-"gpt2" is transformers' GPT-2 on each document alone. "vit" has the other layers, in plain PyTorch.
+"gpt2" is transformers' GPT-2 on each document alone. "vit" has the other layers, and "moe"
+the experts, in plain PyTorch.
 """
 
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -54,6 +56,53 @@ class Vit(nn.Module):  # type: ignore[misc, unused-ignore]
         return logits
 
 
+class Moe(nn.Module):  # type: ignore[misc, unused-ignore]
+    """In "a" all tokens take expert 1. In "b" none takes expert 3, and all a shared one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+        def mlp(up: tuple[int, int], down: tuple[int, int]) -> nn.Module:
+            return nn.ModuleDict({"up": nn.Linear(*up, False), "down": nn.Linear(*down, False)})
+
+        def block(experts: list[nn.Module]) -> nn.ModuleDict:
+            router = nn.Linear(WIDTH, len(experts), bias=False)
+            return nn.ModuleDict({"router": router, "experts": nn.ModuleList(experts)})
+
+        self.patch, self.head = nn.Linear(PATCH, WIDTH), nn.Linear(WIDTH, CLASSES)
+        self.a: Any = block([mlp((HIDDEN, WIDTH), (WIDTH, HIDDEN)) for _ in range(3)])
+        self.b: Any = block([mlp((WIDTH, 2 * 3), (3, WIDTH)) for _ in range(5)])
+        self.b.update({"norm1": nn.LayerNorm(WIDTH), "norm2": nn.LayerNorm(WIDTH)})
+        self.b["shared"] = mlp((WIDTH, 2 * 6), (6, WIDTH))
+
+    def skew(self) -> None:
+        """Steers the routers by a large first feature, which the logits hardly see."""
+        self.patch.bias.data[0] = 8
+        self.head.weight.data[:, 0] /= 8
+        self.a.router.weight.data *= 0.2
+        self.a.router.weight.data[1, 0] = 0.4
+        self.b.router.weight.data[:, 0] = torch.tensor([0, 0, 0, -3, 0])
+
+    def forward(self, patches: Tensor) -> Tensor:
+        def gated(expert: Any, x: Tensor) -> Tensor:
+            gate, up = expert.up(x).chunk(2, -1)
+            return F.linear(F.silu(gate) * up, expert.down.weight)
+
+        a, b, x = self.a, self.b, self.patch(patches)
+        weight, chosen = a.router(x).softmax(-1).topk(1)
+        assert (chosen == 1).all()
+        every = torch.stack([F.gelu(x @ e.up.weight) @ e.down.weight for e in a.experts], -1)
+        x = x + 0.5 * weight * every[..., 1]
+
+        h = b.norm1(x)
+        logits, chosen = b.router(h).topk(2)
+        assert chosen.unique().tolist() == [0, 1, 2, 4]
+        every = torch.stack([gated(e, h) for e in b.experts], -1)
+        mixed = every.take_along_dim(chosen[..., None, :], -1) @ logits.softmax(-1)[..., None]
+        result: Tensor = self.head(x + b.norm2(mixed[..., 0] + gated(b.shared, h)))
+        return result
+
+
 def randomised(model: nn.Module) -> nn.Module:
     for name, weight in model.named_parameters():
         scales = weight.ndim == 1 and name.endswith("weight")
@@ -87,6 +136,12 @@ def main() -> None:
     vit, patches = randomised(Vit()), torch.randn(SAMPLES, LENGTH, PATCH)
     targets = targets.where(torch.arange(SAMPLES * LENGTH) % LENGTH == 0, -100)
     tensors |= results("vit", vit, vit(patches.double()), targets) | {"vit.patches": patches}
+
+    moe, patches = Moe(), torch.randn(SAMPLES, LENGTH, PATCH)
+    randomised(moe)
+    moe.skew()
+    targets = torch.randint(CLASSES, (SAMPLES * LENGTH,))
+    tensors |= results("moe", moe, moe(patches.double()), targets) | {"moe.patches": patches}
     save_file(tensors, Path(__file__).parent / "fixtures" / "layers.safetensors")
 
 

@@ -15,6 +15,7 @@ import json
 import math
 import os
 import resource
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -79,13 +80,28 @@ def make_optimizer(params: Sequence[Any], lr: float, weight_decay: float) -> tor
     )
 
 
+def file_matrices(name: str, p: Any) -> list[Any]:
+    """The matrices that a file holds of a parameter: of stacked experts, views of each."""
+    if p.ndim == 2:
+        return [p]
+    p.grad = torch.zeros_like(p)
+    count = len(p) * (2 if "gate_up" in name else 1)
+    values, grads = (t.view(count, -1, p.shape[-1]).unbind() for t in (p.detach(), p.grad))
+    for value, grad in zip(values, grads, strict=True):
+        value.grad = grad
+    return list(values)
+
+
 def make_optimizers(model: Any, args: argparse.Namespace) -> list[torch.optim.Optimizer]:
     matrices: list[Any] = []
     rest: list[Any] = []
     for name, p in model.named_parameters():
-        if p.requires_grad:
-            muon = args.optimizer == "muon" and ".layers." in name and p.ndim > 1
-            (matrices if muon else rest).append(p)
+        if not p.requires_grad:
+            continue
+        if args.optimizer == "muon" and ".layers." in name and p.ndim > 1:
+            matrices += file_matrices(name, p)
+        else:
+            rest.append(p)
     made: list[torch.optim.Optimizer] = []
     if rest:
         made.append(make_optimizer(rest, args.lr, args.weight_decay))
@@ -113,6 +129,19 @@ def read_batch(tokens: Any, first: int, count: int, seq: int) -> torch.Tensor:
     return torch.from_numpy(np.stack([tokens[i * seq : (i + 1) * seq + 1] for i in indices]))
 
 
+def routing(model: Any, logits: Sequence[Any], args: argparse.Namespace) -> tuple[Any, float]:
+    """The balancing loss and the imbalance, from each layer's router logits."""
+    config = model.config
+    experts, top_k = config.num_experts, config.num_experts_per_tok
+    weight = config.router_aux_loss_coef * config.output_router_logits
+    balancing = sys.modules[type(model).__module__].load_balancing_loss_func
+    micro_batches = zip(*(layer.chunk(args.accumulate) for layer in logits), strict=True)
+    loss = sum(balancing(layers, experts, top_k) for layers in micro_batches) / args.accumulate
+    loads = [layer.topk(top_k).indices.flatten().bincount() for layer in logits]
+    imbalance = max(float(load.max() * experts / load.sum()) for load in loads)
+    return loss * (weight if args.balance is None else args.balance), imbalance
+
+
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
@@ -127,6 +156,8 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--dtype", choices=DTYPES, default="f32")
     parser.add_argument("--optimizer", choices=("adamw", "muon"), default="adamw")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--balance", type=float, help="the weight of the routers' balancing loss")
+    parser.add_argument("--accumulate", type=int, default=1, help="micro-batches of that loss")
     parser.add_argument("--freeze", help="modules, with commas between them")
     parser.add_argument("--adapter", help="train only this PEFT folder's adapters")
     for flag in ("lora", "lora-alpha", "lora-targets"):
@@ -141,7 +172,9 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 def train(args: argparse.Namespace) -> Iterator[dict[str, float]]:
     """Yield one record a step. Under torchrun, the process group must exist."""
     dtype = DTYPES[args.dtype]
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(
+        args.model, dtype=torch.float32, experts_implementation="eager"
+    )
     model.to(args.device).train()
     model.config.use_cache = False
     for name, weight in model.named_parameters():
@@ -160,14 +193,21 @@ def train(args: argparse.Namespace) -> Iterator[dict[str, float]]:
     local_batch = args.batch // args.dp
     local_first = local_batch * (0 if mesh is None else mesh.get_local_rank("dp"))
 
+    sparse = {"output_router_logits": True} if hasattr(model.config, "num_experts") else {}
+    loads: dict[str, float] = {}
+
     def local_loss(tokens: Any, index: int) -> torch.Tensor:
         first = index * args.batch + local_first
         batch = read_batch(tokens, first, local_batch, args.seq).to(args.device)
         with torch.autocast(args.device, dtype, enabled=mesh is None and args.dtype != "f32"):
-            logits = model(batch[:, :-1]).logits
-        return torch.nn.functional.cross_entropy(
-            logits.flatten(0, 1).float(), batch[:, 1:].flatten()
+            output = model(batch[:, :-1], **sparse)
+        loss = torch.nn.functional.cross_entropy(
+            output.logits.flatten(0, 1).float(), batch[:, 1:].flatten()
         )
+        if sparse and torch.is_grad_enabled():
+            balancing, loads["imbalance"] = routing(model, output.router_logits, args)
+            loss = loss + balancing
+        return loss
 
     def global_mean(loss: torch.Tensor) -> float:
         if mesh is not None:
@@ -187,14 +227,14 @@ def train(args: argparse.Namespace) -> Iterator[dict[str, float]]:
             for group in optimizer.param_groups:
                 group["lr"] = rate
             optimizer.step()
-            optimizer.zero_grad()
+            optimizer.zero_grad(set_to_none=args.optimizer != "muon")  # views keep theirs
         record = {
             "step": step,
             "loss": global_mean(loss.detach()),
             "grad_norm": norm,
             "seconds": time.perf_counter() - start,
             "peak_rss_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
-        }
+        } | loads
         if args.val_data:
             held_out = np.fromfile(args.val_data, "<u4").astype(np.int64)
             with torch.no_grad():
