@@ -52,7 +52,9 @@ static tess_status declare(void *state, const void *given, tess_layer_setup *set
                                      .shape = TESS_SHAPE(o.rows, o.width),
                                      .style = o.by_position ? TESS_TP_SEQUENCE : TESS_TP_VOCABULARY,
                                      .deviation = site->init_deviation};
-    return tess_nn_add_param(setup, o.name, weight, &layer->weight, NULL);
+    TESS_TRY(tess_nn_add_param(setup, o.name, weight, &layer->weight, NULL));
+    setup->cost = 0; /* a lookup multiplies nothing */
+    return TESS_OK;
 }
 
 static tess_embedding_args lookup(const embedding *layer, const tess_layer_pass *pass,

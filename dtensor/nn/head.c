@@ -143,6 +143,7 @@ cleanup:
 
 static tess_status forward(void *state, const tess_layer_pass *pass) {
     if (pass->run->mode == TESS_NN_TRAIN) return TESS_OK;
+    if (pass->run->mode == TESS_NN_PREDICT && pass->run->position < 0) return TESS_OK;
     tess_tensor all;
     TESS_TRY(gather_input(state, pass, &all));
     if (pass->run->mode == TESS_NN_PREDICT) return predict(state, pass, all);

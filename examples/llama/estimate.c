@@ -1,18 +1,13 @@
 #include "estimate.h"
 
-#include "report.h"
-
 #include <jansson.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { WEIGHTS, GRADIENTS, OPTIMIZER, BUFFERS, ACTIVATIONS, DEVICE, HOST, STAGING };
-enum { REPLICATE = STAGING + 1, DP, TP, MATRICES, FIGURES };
-
 static const struct {
     const char *key, *title;
-} figures[FIGURES] = {
+} figures[LLAMA_MEMORY_FIGURES] = {
     {"weight_bytes", "weights"},
     {"gradient_bytes", "gradients"},
     {"optimizer_bytes", "optimizer"},
@@ -21,17 +16,7 @@ static const struct {
     {"device_bytes", "device"},
     {"host_bytes", "host"},
     {"staging_bytes", "async save"},
-    {"replicate_bytes", "replicate"},
-    {"dp_bytes", "dp"},
-    {"tp_bytes", "tp"},
-    {"matrix_bytes", "all (Muon)"},
 };
-
-/* What the ranks at one place on the TP axis hold and receive. */
-typedef struct estimate {
-    int64_t bytes[FIGURES];
-    int64_t param_numel;
-} estimate;
 
 /* Each thread of the CPU's attention has a workspace. Takes all ranks to share the cores that this
  * process may run on. */
@@ -41,92 +26,98 @@ static int32_t threads_of_rank(const llama_options *o) {
     if (threads > 0) return (int32_t)min64(INT32_MAX, threads);
     cpu_set_t cores;
     if (sched_getaffinity(0, sizeof cores, &cores) != 0) return 1;
-    return (int32_t)max64(1, CPU_COUNT(&cores) / (o->replicate * o->dp * o->tp));
+    return (int32_t)max64(1, CPU_COUNT(&cores) / llama_ranks(o));
 }
 
-static tess_status estimate_rank(const llama_options *o, const llama_network *network,
-                                 int64_t tp_rank, estimate *out) {
+tess_status llama_estimate_rank(const llama_options *o, const llama_network *network, int64_t rank,
+                                llama_estimate *out) {
     tess_axis axes[5];
     const int32_t axis_count = llama_network_axes(o, axes);
     tess_model_info i = TESS_MODEL_INFO;
-    TRY(tess_model_estimate(axes, axis_count, (int32_t)tp_rank,
+    TRY(tess_model_estimate(axes, axis_count, (int32_t)rank,
                             o->device == LLAMA_CUDA ? TESS_DEVICE_CUDA : TESS_DEVICE_CPU,
                             threads_of_rank(o), network->layers, network->count, &network->opts,
                             &i));
-    const int64_t copies = o->replicate * (o->strategy == LLAMA_NO_SHARD ? o->dp : 1);
+    const int64_t copies = o->replicate * (o->strategy == LLAMA_NO_SHARD ? o->dp * o->cp : 1);
     const int64_t staging = o->save_every ? (i.weight_bytes + i.optimizer_bytes) / copies : 0;
-    *out = (estimate){{i.weight_bytes, i.gradient_bytes, i.optimizer_bytes, i.buffer_bytes,
-                       i.activation_bytes, i.device_bytes, i.host_bytes, staging, i.replicate_bytes,
-                       i.dp_bytes, i.tp_bytes, i.matrix_bytes},
-                      i.param_numel};
+    *out = (llama_estimate){{i.weight_bytes, i.gradient_bytes, i.optimizer_bytes, i.buffer_bytes,
+                             i.activation_bytes, i.device_bytes, i.host_bytes, staging},
+                            llama_traffic_of(&i),
+                            i.param_numel};
     return TESS_OK;
 }
 
-tess_status llama_estimate_memory(const llama_options *options, const llama_network *network,
-                                  int64_t tp_rank, int64_t *device_bytes, int64_t *host_bytes) {
-    estimate row;
-    TRY(estimate_rank(options, network, tp_rank, &row));
-    *device_bytes = row.bytes[DEVICE];
-    *host_bytes = row.bytes[HOST] + row.bytes[STAGING];
-    return TESS_OK;
-}
-
-static tess_status print_json(const estimate *row, json_int_t first, json_int_t last) {
-    json_t *line = json_pack("{sIsI}", "first_tp_rank", first, "last_tp_rank", last);
+tess_status llama_estimate_print_json(const llama_estimate *row, json_t *line) {
     int failed = 0;
-    for (int i = 0; i < FIGURES; i++) {
+    for (int i = 0; i < COUNT(figures); i++) {
         failed |= json_object_set_new(line, figures[i].key, json_integer(row->bytes[i]));
     }
-    failed = failed || json_dumpf(line, stdout, 0) != 0 || putchar('\n') == EOF;
+    failed = failed || !llama_traffic_to_json(&row->traffic, line) ||
+             json_dumpf(line, stdout, 0) != 0 || putchar('\n') == EOF;
     json_decref(line);
     return failed ? FAIL(TESS_ERR_IO, "cannot print the plan") : TESS_OK;
 }
 
-static void print_text(const llama_options *o, const estimate *row, int64_t first, int64_t last) {
-    if (last - first + 1 == o->tp) {
-        printf("\nEach rank holds\n");
-    } else if (first == last) {
-        printf("\nEach rank with tp index %lld holds\n", (long long)first);
-    } else {
-        printf("\nEach rank with tp index %lld to %lld holds\n", (long long)first, (long long)last);
+static void print_text(const llama_options *o, const llama_estimate *row, long long pp_rank,
+                       long long first, long long last) {
+    printf("\nEach rank");
+    if (o->pp > 1) printf(" at pp index %lld", pp_rank);
+    if (last - first + 1 < o->tp) printf(" with tp index %lld", first);
+    if (last - first + 1 < o->tp && first < last) printf(" to %lld", last);
+    printf(" holds\n");
+    for (int i = 0; i < COUNT(figures); i++) {
+        if (i == LLAMA_DEVICE_BYTES) printf("in all\n");
+        if (row->bytes[i])
+            printf("  %-12s %9s\n", figures[i].title, llama_format_bytes(row->bytes[i]).text);
     }
-    for (int i = 0; i < FIGURES; i++) {
-        if (i == DEVICE) printf("in all\n");
-        if (i == REPLICATE) printf("and receives in a step, along\n");
-        if (i == REPLICATE ? o->replicate == 1 : i < REPLICATE && row->bytes[i] == 0) continue;
-        if (i == MATRICES && row->bytes[i] == 0) continue;
-        printf("  %-12s %9s\n", figures[i].title, llama_format_bytes(row->bytes[i]).text);
+    printf("and receives in a step, along\n");
+    for (int i = 0; i < LLAMA_LINKS; i++) {
+        const int64_t bytes = row->traffic.bytes[i];
+        if (!bytes && i != LLAMA_DP && i != LLAMA_TP) continue;
+        printf("  %-12s %9s\n", i == LLAMA_MATRICES ? "all (Muon)" : llama_link_names[i],
+               llama_format_bytes(bytes).text);
     }
 }
 
-/* Prints one entry for each run of TP ranks with the same figures. */
-static tess_status print_ranks(const llama_options *o, const llama_network *network) {
-    estimate row = {0}, next = {0};
-    TRY(estimate_rank(o, network, 0, &row));
-    if (!o->json) {
-        printf("%s in %s on replicate %lld x dp %lld x tp %lld, %lld x %lld tokens a step\n",
+/* Prints one entry for each run of TP ranks with the same figures. Along the remaining axes they
+ * are the first rank's, which holds the most. */
+static tess_status print_ranks(const llama_options *o, const llama_network *network,
+                               json_int_t pp_rank) {
+    const int64_t rank = pp_rank * (llama_ranks(o) / o->pp);
+    llama_estimate row = {0}, next = {0};
+    TRY(llama_estimate_rank(o, network, rank, &row));
+    if (!o->json && pp_rank == 0) {
+        printf("%s in %s on %s, %lld x %lld tokens a step\n",
                llama_format_params(row.param_numel).text, llama_dtype_name(o),
-               (long long)o->replicate, (long long)o->dp, (long long)o->tp, (long long)o->batch,
-               (long long)o->seq);
+               llama_format_mesh(o).text, (long long)o->batch, (long long)o->seq);
     }
-    for (int64_t first = 0, end = 1; end <= o->tp; end++) {
-        if (end < o->tp) TRY(estimate_rank(o, network, end, &next));
+    for (json_int_t first = 0, end = 1; end <= o->tp; end++) {
+        if (end < o->tp) TRY(llama_estimate_rank(o, network, rank + end, &next));
         if (end < o->tp && memcmp(&row, &next, sizeof row) == 0) continue;
-        if (o->json) TRY(print_json(&row, first, end - 1));
-        if (!o->json) print_text(o, &row, first, end - 1);
+        if (o->json)
+            TRY(llama_estimate_print_json(&row,
+                                          json_pack("{sIsIsI}", "pp_rank", pp_rank, "first_tp_rank",
+                                                    first, "last_tp_rank", end - 1)));
+        if (!o->json) print_text(o, &row, pp_rank, first, end - 1);
         row = next;
         first = end;
     }
     return TESS_OK;
 }
 
+static tess_status print_layout(const llama_options *o, const llama_config *config) {
+    llama_network network = {0};
+    tess_status status = llama_network_create(&network, config, o);
+    for (int64_t i = 0; i < o->pp && status == TESS_OK; i++) status = print_ranks(o, &network, i);
+    llama_network_release(&network);
+    return status;
+}
+
 tess_status llama_estimate_print(const llama_options *options) {
     llama_config config;
-    llama_network network = {0};
     tess_status status = llama_config_read(&config, options->model);
-    if (status == TESS_OK) status = llama_network_create(&network, &config, options);
-    if (status == TESS_OK) status = print_ranks(options, &network);
-    llama_network_release(&network);
+    if (status == TESS_OK)
+        status = (options->gpus ? llama_layouts_print : print_layout)(options, &config);
     llama_config_release(&config);
     return status;
 }

@@ -149,9 +149,9 @@ static tess_status check_combination(const llama_options *o) {
     if (o->pp == 1 && (o->interleave > 1 || o->pp_reshard)) {
         return USAGE("--interleave and --pp-reshard need --pp");
     }
-    if (o->gpus && (!o->plan || !o->gpu_memory))
-        return USAGE("--gpus needs --plan and --gpu-memory");
-    if (o->gpu_memory && !o->plan) return USAGE("--gpu-memory needs --plan");
+    if ((o->gpus || o->gpu_memory) && !(o->plan && o->gpus && o->gpu_memory))
+        return USAGE("--gpus and --gpu-memory need each other, and --plan");
+    if (o->gpus > 1 << 24) return USAGE("--gpus is above 2^24");
     return o->stored_settings ? TESS_OK : check_stored_flags(o);
 }
 

@@ -14,15 +14,34 @@ static double now(void) {
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
-static llama_traffic traffic_so_far(const llama_trainer *t) {
+const char *const llama_link_names[LLAMA_LINKS] = {"pp", "replicate", "dp",    "ep",
+                                                   "cp", "tp",        "matrix"};
+
+llama_traffic llama_traffic_of(const tess_model_info *i) {
+    return (llama_traffic){{i->pp_bytes, i->replicate_bytes, i->dp_bytes, i->ep_bytes, i->cp_bytes,
+                            i->tp_bytes, i->matrix_bytes}};
+}
+
+llama_traffic llama_traffic_so_far(const llama_trainer *t) {
     tess_model_info info = TESS_MODEL_INFO;
     tess_model_describe(t->model, &info);
-    /* Muon's transfers span the mesh, so a figure whose groups do too has counted them. */
-    const llama_options *o = t->options;
-    const int64_t ranks = tess_context_size(t->context), muon = t->matrix_bytes;
-    return (llama_traffic){info.replicate_bytes - (o->replicate == ranks ? muon : 0),
-                           info.dp_bytes - (o->dp > 1 && o->tp == 1 ? muon : 0),
-                           info.tp_bytes - (o->tp == ranks ? muon : 0), muon};
+    return llama_traffic_of(&info);
+}
+
+llama_traffic llama_traffic_since(const llama_trainer *t, const llama_traffic *before) {
+    llama_traffic traffic = llama_traffic_so_far(t);
+    for (int i = 0; i < LLAMA_LINKS; i++) traffic.bytes[i] -= before->bytes[i];
+    return traffic;
+}
+
+bool llama_traffic_to_json(const llama_traffic *traffic, json_t *object) {
+    int failed = 0;
+    for (int i = 0; i < LLAMA_LINKS; i++) {
+        char key[32];
+        snprintf(key, sizeof key, "%s_bytes", llama_link_names[i]);
+        failed |= json_object_set_new(object, key, json_integer(traffic->bytes[i]));
+    }
+    return !failed;
 }
 
 llama_meter llama_meter_start(const llama_trainer *t) {
@@ -32,7 +51,7 @@ llama_meter llama_meter_start(const llama_trainer *t) {
 
 void llama_meter_begin_step(llama_meter *meter, const llama_trainer *t) {
     meter->step_started = now();
-    meter->traffic = traffic_so_far(t);
+    meter->traffic = llama_traffic_so_far(t);
     tess_context_stats(t->context, &meter->stats);
 }
 
@@ -56,9 +75,13 @@ tess_status llama_meter_end_step(llama_meter *meter, const llama_trainer *t, lla
     record->host_peak_bytes = (int64_t)most[HOST];
     record->allocations = (int64_t)most[ALLOCATIONS];
 
-    const llama_traffic total = traffic_so_far(t), before = meter->traffic;
-    record->traffic = (llama_traffic){total.replicate - before.replicate, total.dp - before.dp,
-                                      total.tp - before.tp, total.matrices - before.matrices};
+    /* Muon's transfers span the mesh, so the figure of an axis that does too has counted them. */
+    record->traffic = llama_traffic_since(t, &meter->traffic);
+    record->traffic.bytes[LLAMA_MATRICES] = record->muon.bytes[LLAMA_MATRICES];
+    for (int i = 0; i < LLAMA_MATRICES; i++) {
+        record->traffic.bytes[i] -= record->muon.bytes[i];
+        record->traffic.bytes[LLAMA_MATRICES] += record->muon.bytes[i];
+    }
     const double ended = now();
     record->seconds = ended - meter->step_started;
     record->seconds_left = (ended - meter->run_started) / (double)(t->step - meter->first_step) *
@@ -142,6 +165,18 @@ llama_text llama_format_params(int64_t numel) {
     return out;
 }
 
+llama_text llama_format_mesh(const llama_options *o) {
+    const int64_t sizes[] = {o->pp, o->replicate, o->dp, o->ep, o->cp, o->tp};
+    llama_text out = {""};
+    for (int i = 0, used = 0; i < COUNT(sizes); i++) {
+        if (sizes[i] == 1 && (i == LLAMA_PP || i == LLAMA_EP || i == LLAMA_CP)) continue;
+        const char *joint = i == LLAMA_EP ? " with " : used ? " x " : "";
+        used += snprintf(out.text + used, sizeof out.text - used, "%s%s %lld", joint,
+                         llama_link_names[i], (long long)sizes[i]);
+    }
+    return out;
+}
+
 static llama_text format_duration(double seconds) {
     const long long whole = llround(seconds);
     llama_text out;
@@ -175,10 +210,9 @@ void llama_report_start(const llama_trainer *t) {
     report_packing(t, &t->samples);
     report_packing(t, &t->val_samples);
     if (o->json) return;
-    llama_note(t, "%s in %s on replicate %lld x dp %lld x tp %lld; %s; attention: %s",
-               llama_format_params(info.param_numel).text, llama_dtype_name(o),
-               (long long)o->replicate, (long long)o->dp, (long long)o->tp,
-               tess_context_describe(t->context), info.attention);
+    llama_note(t, "%s in %s on %s; %s; attention: %s", llama_format_params(info.param_numel).text,
+               llama_dtype_name(o), llama_format_mesh(o).text, tess_context_describe(t->context),
+               info.attention);
     if (info.trained_numel < info.param_numel) {
         llama_note(t, "%s are trained", llama_format_params(info.trained_numel).text);
     }
@@ -206,7 +240,7 @@ static void print_object(const llama_options *o, json_t *object) {
 
 static void print_json(const llama_options *o, const llama_record *r, double tokens_per_second) {
     // clang-format off
-    print_object(o, json_pack("{sI so so so sI so* sb so so so sI sI sI sI sI sI sI sI so so* ss*}",
+    json_t *line = json_pack("{sI so so so sI so* sb so so so sI sI sI sI so so* ss*}",
         "step", (json_int_t)r->step,
         "loss", result(r->loss),
         "grad_norm", result(r->grad_norm),
@@ -220,15 +254,13 @@ static void print_json(const llama_options *o, const llama_record *r, double tok
         "device_bytes", (json_int_t)r->device_peak_bytes,
         "host_bytes", (json_int_t)r->host_peak_bytes,
         "allocations", (json_int_t)r->allocations,
-        "replicate_bytes", (json_int_t)r->traffic.replicate,
-        "dp_bytes", (json_int_t)r->traffic.dp,
-        "tp_bytes", (json_int_t)r->traffic.tp,
-        "matrix_bytes", (json_int_t)r->traffic.matrices,
         "targets", (json_int_t)r->targets,
         "epoch", result(r->epoch),
         "imbalance", r->imbalance ? result(r->imbalance) : NULL,
-        "digest", *r->digest ? r->digest : NULL));
+        "digest", *r->digest ? r->digest : NULL);
     // clang-format on
+    llama_traffic_to_json(&r->traffic, line);
+    print_object(o, line);
 }
 
 static void print_text(const llama_options *o, const llama_record *r, double tokens_per_second) {

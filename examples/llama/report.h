@@ -5,9 +5,28 @@
 #include "trainer.h"
 
 /* The bytes that a rank has received along each axis, and apart from those for Muon. */
+enum {
+    LLAMA_PP,
+    LLAMA_REPLICATE,
+    LLAMA_DP,
+    LLAMA_EP,
+    LLAMA_CP,
+    LLAMA_TP,
+    LLAMA_MATRICES,
+    LLAMA_LINKS
+};
 typedef struct llama_traffic {
-    int64_t replicate, dp, tp, matrices;
+    int64_t bytes[LLAMA_LINKS];
 } llama_traffic;
+
+llama_traffic llama_traffic_of(const tess_model_info *info);
+llama_traffic llama_traffic_so_far(const llama_trainer *trainer);
+llama_traffic llama_traffic_since(const llama_trainer *trainer, const llama_traffic *before);
+
+/* Adds "dp_bytes" and the like. Returns false if it is out of memory. */
+bool llama_traffic_to_json(const llama_traffic *traffic, json_t *object);
+
+extern const char *const llama_link_names[LLAMA_LINKS];
 
 /* One step's results. */
 typedef struct llama_record {
@@ -15,7 +34,8 @@ typedef struct llama_record {
     double epoch, loss, grad_norm, lr, val_loss;
     double imbalance; /* of the experts' loads; 0 without them */
     bool skipped, validated;
-    char digest[17]; /* empty unless it was taken */
+    llama_traffic muon; /* what its step added to the model's figures */
+    char digest[17];    /* empty unless it was taken */
     /* llama_meter_end_step fills in the rest, and makes `stopping` true everywhere if it is
      * anywhere. Memory and exposed time are the largest of any rank. */
     bool stopping;
@@ -64,11 +84,14 @@ void llama_report_step(const llama_trainer *trainer, const llama_record *record)
 void llama_report_validation(const llama_trainer *trainer, const llama_record *record);
 
 typedef struct llama_text {
-    char text[32];
+    char text[192];
 } llama_text;
 
 /* Such as "1.25 GiB". */
 llama_text llama_format_bytes(int64_t bytes);
+
+/* Such as "replicate 1 x dp 2 x tp 4". Further axes appear if they are used. */
+llama_text llama_format_mesh(const llama_options *options);
 
 /* Such as "8.03 B parameters". */
 llama_text llama_format_params(int64_t numel);

@@ -85,29 +85,42 @@ static void warn_of_unused_files(const llama_trainer *t) {
 
 static tess_status create_mesh(llama_trainer *t) {
     const llama_options *o = t->options;
-    const int64_t ranks = o->replicate * o->dp * o->tp;
+    const int64_t ranks = llama_ranks(o);
     if (ranks != tess_context_size(t->context)) {
         return FAIL(TESS_ERR_ARGUMENT,
-                    "the mesh of --replicate %lld x --dp %lld x --tp %lld has %lld ranks, but the "
-                    "job has %d; change those flags, or launch with mpirun -n %lld",
-                    (long long)o->replicate, (long long)o->dp, (long long)o->tp, (long long)ranks,
-                    tess_context_size(t->context), (long long)ranks);
+                    "the mesh of %s has %lld ranks, but the job has %d; change those flags, or "
+                    "launch with mpirun -n %lld",
+                    llama_format_mesh(o).text, (long long)ranks, tess_context_size(t->context),
+                    (long long)ranks);
     }
     tess_axis axes[5];
     const int32_t axis_count = llama_network_axes(o, axes);
     return tess_mesh_create(t->context, axes, axis_count, NULL, &t->mesh);
 }
 
+static tess_status check_memory(const llama_trainer *t, const llama_network *network) {
+    llama_estimate e = {0};
+    TRY(tess_group_agree(
+        t->everyone, llama_estimate_rank(t->options, network, tess_context_rank(t->context), &e)));
+    return tess_error_wrap(
+        tess_memory_check(t->context, e.bytes[LLAMA_DEVICE_BYTES],
+                          e.bytes[LLAMA_HOST_BYTES] + e.bytes[LLAMA_STAGING_BYTES]),
+        "the model does not fit (see --plan)");
+}
+
 static tess_status build_model(llama_trainer *t, llama_network *network) {
     const llama_options *o = t->options;
-    int64_t device = 0, host = 0;
-    const int64_t tp_rank = tess_context_rank(t->context) % o->tp;
     TRY(tess_group_agree(t->everyone, llama_network_create(network, &t->config, o)));
     network->opts.documents |=
         llama_data_has(&t->data, LLAMA_STARTS) || llama_data_has(&t->val_data, LLAMA_STARTS);
-    TRY(tess_group_agree(t->everyone, llama_estimate_memory(o, network, tp_rank, &device, &host)));
-    TRY(tess_error_wrap(tess_memory_check(t->context, device, host),
-                        "the model does not fit (see --plan)"));
+    tess_status status = check_memory(t, network);
+    if (status == TESS_ERR_MEMORY && o->pp > 1 && !o->pp_reshard) {
+        network->opts.pp_reshard = true;
+        status = check_memory(t, network);
+        if (status == TESS_OK)
+            llama_warn(t, "whole stages do not fit: running as with --pp-reshard");
+    }
+    TRY(status);
     TRY(tess_model_create(t->mesh, network->layers, network->count, &network->opts, &t->model));
     tess_model_info info = TESS_MODEL_INFO;
     tess_model_describe(t->model, &info);

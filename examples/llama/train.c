@@ -54,7 +54,7 @@ static tess_status read_batch(llama_trainer *t, const llama_samples *samples, ll
                                     .document_starts = b->starts, .document_count = b->documents);
     double counted = (double)b->counted;
     TRY(tess_group_host_all_reduce(t->everyone, &counted, 1, TESS_SUM));
-    *targets = (int64_t)counted / t->options->tp;
+    *targets = (int64_t)counted / (t->options->pp * t->options->cp * t->options->tp);
     return TESS_OK;
 }
 
@@ -75,11 +75,9 @@ static tess_status train_step(llama_trainer *t, llama_record *record) {
     t->unagreed = true;
     TRY(tess_model_train(t->model, &batch));
     TRY(tess_optim_set_lr(t->optim, TESS_ALL_GROUPS, record->lr));
-    const int64_t received = tess_group_received_bytes(t->everyone);
+    const llama_traffic before = llama_traffic_so_far(t);
     TRY(tess_optim_step(t->optim));
-    if (o->optimizer == LLAMA_MUON) {
-        t->matrix_bytes += tess_group_received_bytes(t->everyone) - received;
-    }
+    if (o->optimizer == LLAMA_MUON) record->muon = llama_traffic_since(t, &before);
     /* The whole step is enqueued; only here does the host wait for the device. */
     TRY(tess_model_loss(t->model, &record->loss, NULL));
     TRY(tess_optim_result(t->optim, &record->grad_norm, &record->skipped));

@@ -23,10 +23,9 @@ typedef struct llama_trainer {
     tess_model *model;
     llama_batch batch; /* this rank's samples of a step */
     tess_optim *optim;
-    int64_t matrix_bytes; /* that this rank has received in Muon's steps */
-    int64_t step;         /* steps done */
-    int64_t position;     /* tokens of `data` used; counted so that --batch and --seq may change */
-    int64_t skipped;      /* how many of the latest steps made no update */
+    int64_t step;     /* steps done */
+    int64_t position; /* tokens of `data` used; counted so that --batch and --seq may change */
+    int64_t skipped;  /* how many of the latest steps made no update */
 
     json_t *settings, *stored_settings; /* this run's, and those of `resumed` if it has any */
     tess_found_checkpoint *resumed;     /* NULL on a fresh start */

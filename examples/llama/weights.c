@@ -154,6 +154,13 @@ tess_status llama_weights_find(llama_trainer *t) {
     return path && t->config.tied ? untie_if_stored_apart(t, path) : TESS_OK;
 }
 
+static bool lists(const tess_state_dict *dict, const char *name) {
+    for (int64_t i = 0; i < tess_state_dict_count(dict); i++) {
+        if (strcmp(tess_state_dict_name(dict, i), name) == 0) return true;
+    }
+    return false;
+}
+
 static tess_status list_state(const llama_trainer *t, const char *path, bool with_optimizer,
                               stored_ends *ends, tess_state_dict **dict) {
     tess_reader *reader = NULL;
@@ -169,8 +176,9 @@ static tess_status list_state(const llama_trainer *t, const char *path, bool wit
     TRY(llama_lora_keep(*dict, false));
     if (!t->config.tied) return TESS_OK;
     /* Tied weights are stored under either name, or both. Keeps one that is there. */
-    TRY(tess_state_dict_remove(*dict, STORED(LLAMA_HEAD_NAME)));
-    if (!only_head) return TESS_OK;
+    if (lists(*dict, STORED(LLAMA_HEAD_NAME)))
+        TRY(tess_state_dict_remove(*dict, STORED(LLAMA_HEAD_NAME)));
+    if (!only_head || !lists(*dict, STORED(LLAMA_EMBEDDING_NAME))) return TESS_OK;
     return tess_state_dict_rename(*dict, STORED(LLAMA_EMBEDDING_NAME), STORED(LLAMA_HEAD_NAME));
 }
 

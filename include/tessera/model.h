@@ -117,7 +117,7 @@ typedef struct tess_model_info {
     int64_t device_bytes, host_bytes; /* all of it, by place */
     int64_t replicate_bytes, dp_bytes,
         tp_bytes;         /* traffic: of one step if estimated, else so far */
-    int64_t matrix_bytes; /* as in tess_fsdp_costs, from tess_model_estimate alone */
+    int64_t matrix_bytes; /* as in tess_fsdp_costs; if described, all traffic along no one axis */
     /* From tess_model_describe alone, lent by the model: */
     const char *attention; /* the path that attention takes on this rank, or NULL */
     const char *warning;   /* why it is slower or less repeatable than was asked, or NULL */

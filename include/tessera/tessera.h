@@ -20,6 +20,7 @@
 #include <tessera/nn.h>
 #include <tessera/ops.h>
 #include <tessera/optim.h>
+#include <tessera/pipeline.h>
 #include <tessera/random.h>
 #include <tessera/sdpa.h>
 #include <tessera/state_dict.h>

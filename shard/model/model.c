@@ -11,17 +11,21 @@ static tess_status allocate(tess_model *m) {
     TESS_TRY(TESS_NEW(m->params, plan->site.param_count));
     TESS_TRY(TESS_NEW(m->values, plan->site.param_count));
     TESS_TRY(TESS_NEW(m->grads, plan->site.param_count));
+    TESS_TRY(TESS_NEW(m->ranks, tess_group_size(tess_mesh_group(m->mesh))));
+    TESS_TRY(TESS_NEW(m->positions, plan->step_samples * plan->opts.length));
     if (plan->opts.documents) {
         TESS_TRY(TESS_NEW(m->starts, plan->site.setup.samples * plan->opts.length));
     }
-    void *arena = NULL, *tokens = NULL;
+    void *arena = NULL, *pinned = NULL;
     TESS_TRY(tess_error_wrap(
         tess_memory_alloc(m->context, TESS_MEMORY_DEVICE, (size_t)plan->arena_bytes, &arena),
         "activations (more micro-batches and recomputation make them smaller)"));
     m->arena = arena;
     TESS_TRY(
-        tess_memory_alloc(m->context, TESS_MEMORY_PINNED, tess_model_token_bytes(plan), &tokens));
-    m->tokens = tokens;
+        tess_memory_alloc(m->context, TESS_MEMORY_PINNED, tess_model_pinned_bytes(plan), &pinned));
+    m->pinned = pinned;
+    m->tokens = (int32_t *)(m->pinned + plan->training->slots * plan->site.host_bytes);
+    TESS_TRY(tess_model_pipe_create(m));
     TESS_TRY(tess_event_create(m->context, &m->uploaded));
     return tess_event_record(m->uploaded, m->stream);
 }
@@ -33,17 +37,13 @@ static tess_status prepare(tess_model *m, const tess_layer *layers, int32_t coun
     for (int32_t i = 0; i < shape->ndim; i++) {
         axes[i] = (tess_axis){tess_mesh_axis_name(m->mesh, i), shape->dims[i]};
     }
-    TESS_TRY(tess_mesh_axis_group(m->mesh, "dp", &m->dp_group));
-    TESS_TRY(tess_mesh_axis_group(m->mesh, "tp", &m->tp_group));
     const tess_model_place place = {m->context,
                                     axes,
                                     (int32_t)shape->ndim,
-                                    tess_group_rank(m->tp_group),
+                                    tess_group_rank(tess_mesh_group(m->mesh)),
                                     tess_context_threads(m->context),
                                     tess_context_device(m->context)};
     TESS_TRY(tess_model_plan_create(&m->plan, &place, layers, count, opts));
-    const char *replicate = m->plan.fsdp.replicate_axis;
-    if (replicate) TESS_TRY(tess_mesh_axis_group(m->mesh, replicate, &m->replicate_group));
     return allocate(m);
 }
 
@@ -53,36 +53,10 @@ static uint64_t digest_of(const tess_model_plan *plan) {
     const int64_t facts[] = {o->batch,          o->length,         o->micro_batches,
                              o->dtype,          o->recompute,      o->exact,
                              plan->layer_count, plan->param_numel, plan->trained_numel,
-                             plan->unit_count,  plan->widest};
-    return tess_digest_bytes(0, facts, sizeof facts);
-}
-
-static tess_status describe_params(tess_model *m, tess_param_spec **specs) {
-    const tess_nn_site *site = &m->plan.site;
-    TESS_TRY(TESS_NEW(*specs, site->param_count));
-    for (int32_t i = 0; i < site->param_count; i++) {
-        const tess_nn_param *param = &site->params[i];
-        TESS_TRY(tess_tp_plan_dtensor(param->plan, 0, m->tp, TESS_F32, &m->params[i].layout));
-        (*specs)[i] = tess_model_param_spec(&m->plan, i);
-        if (!param->tied_to) (*specs)[i].param = m->params[i].layout;
-    }
-    return TESS_OK;
-}
-
-static tess_status add_units(tess_model *m, const tess_param_spec *specs) {
-    TESS_TRY(tess_fsdp_create(m->mesh, "dp", &m->plan.fsdp, &m->fsdp));
-    for (tess_model_unit *unit = m->plan.units; unit < m->plan.units + m->plan.unit_count; unit++) {
-        const tess_span span = tess_model_unit_params(&m->plan, unit);
-        if (span.begin == span.end) continue;
-        TESS_TRY(tess_fsdp_add_unit(m->fsdp, unit->name, specs + span.begin,
-                                    (int32_t)(span.end - span.begin), &unit->opts, &unit->handle));
-        for (int64_t i = span.begin; i < span.end; i++) {
-            m->params[i].handle = tess_unit_param(unit->handle, (int32_t)(i - span.begin));
-        }
-    }
-    /* The loss is already a mean over every rank's tokens, so gradients are summed. */
-    TESS_TRY(tess_fsdp_set_grad_divisor(m->fsdp, NULL, 1));
-    return tess_fsdp_prepare(m->fsdp);
+                             plan->unit_count,  plan->widest,      o->ep,
+                             o->pp_reshard};
+    const size_t bytes = plan->stage_starts ? (plan->stage_count + 1) * sizeof(int32_t) : 0;
+    return tess_digest_bytes(tess_digest_bytes(0, facts, sizeof facts), plan->stage_starts, bytes);
 }
 
 /* Finds the groups of ranks that share a KV head, whose traffic counts as TP's. */
@@ -93,11 +67,26 @@ static tess_status find_kv_groups(tess_model *m, tess_dtensor *param) {
         tess_group *group = NULL;
         if (!layout->parts[part].replicate) continue;
         TESS_TRY(tess_dtensor_replica_group(param, part, &group));
-        bool known = group == m->tp_group;
-        for (int32_t i = 0; i < m->kv_group_count; i++) known |= group == m->kv_groups[i];
-        if (known) continue;
-        TESS_TRY(TESS_RESERVE(m->kv_groups, m->kv_group_capacity, m->kv_group_count + 1));
-        m->kv_groups[m->kv_group_count++] = group;
+        TESS_TRY(tess_model_count_group(m, group, TESS_AXIS_TP));
+    }
+    return TESS_OK;
+}
+
+static tess_status find_groups(tess_model *m) {
+    tess_group *tp = NULL, *replicate = NULL;
+    const struct {
+        tess_group **group;
+        unsigned along;
+        tess_model_axis counted;
+    } groups[] = {{&tp, TESS_ALONG_TP, TESS_AXIS_TP},
+                  {&replicate, TESS_ALONG_REPLICATE, TESS_AXIS_REPLICATE},
+                  {&m->pp_group, TESS_ALONG_PP, TESS_AXIS_PP},
+                  {&m->cp_group, TESS_ALONG_CP, TESS_AXIS_DP},
+                  {&m->ep_group, TESS_ALONG_EP, TESS_AXIS_DP},
+                  {&m->data_group, TESS_ALONG_TOKENS, TESS_AXIS_DP}};
+    for (size_t i = 0; i < TESS_COUNT_OF(groups); i++) {
+        TESS_TRY(tess_model_group(m, groups[i].along, groups[i].group));
+        TESS_TRY(tess_model_count_group(m, *groups[i].group, groups[i].counted));
     }
     return TESS_OK;
 }
@@ -105,19 +94,13 @@ static tess_status find_kv_groups(tess_model *m, tess_dtensor *param) {
 static tess_status connect(tess_model *m) {
     const tess_model_plan *plan = &m->plan;
     tess_group *everyone = tess_mesh_group(m->mesh);
-    m->data_group = m->dp_group;
-    if (m->replicate_group)
-        TESS_TRY(tess_group_split(everyone, plan->site.tp_rank, &m->data_group));
+    TESS_TRY(tess_group_agree(everyone, find_groups(m)));
     const tess_tp_opts tp_opts =
         TESS_TP_OPTS(.sequence_parallel = plan->opts.sequence_parallel, .dtype = plan->opts.dtype,
-                     .max_tokens = plan->site.setup.samples * plan->opts.length,
+                     .max_tokens = plan->site.setup.samples * plan->site.setup.length,
                      .max_width = tess_max(plan->widest, 1));
     TESS_TRY(tess_tp_create(m->mesh, "tp", &tp_opts, &m->tp));
-
-    tess_param_spec *specs = NULL;
-    tess_status status = tess_group_agree(everyone, describe_params(m, &specs));
-    if (status == TESS_OK) status = add_units(m, specs);
-    free(specs);
+    tess_status status = tess_model_add_units(m);
     for (int32_t i = 0; status == TESS_OK && i < plan->site.param_count; i++) {
         status = find_kv_groups(m, m->params[i].layout);
     }
@@ -153,7 +136,8 @@ void tess_model_release(tess_model **model) {
     tess_model *m = *model;
     *model = NULL;
     tess_memory_free(m->context, m->arena);
-    tess_memory_free(m->context, m->tokens);
+    tess_memory_free(m->context, m->pinned);
+    tess_model_pipe_release(m);
     tess_event_release(&m->uploaded);
     tess_fsdp_release(&m->fsdp);
     tess_tp_loss_release(&m->loss);
@@ -167,7 +151,9 @@ void tess_model_release(tess_model **model) {
     free((void *)m->values);
     free(m->grads);
     free(m->starts);
-    free((void *)m->kv_groups);
+    free(m->positions);
+    free(m->ranks);
+    free(m->links);
     free(m);
 }
 
@@ -195,7 +181,8 @@ static tess_status draw(tess_model *model, uint64_t seed, bool adapters) {
         const tess_nn_param *param = &model->plan.site.params[i];
         if (param->tied_to || param->is_adapter != adapters) continue;
         first_values first = {model->stream, rng, param};
-        TESS_TRY(tess_param_fill(model->params[i].handle, write_first_values, &first));
+        tess_param *handle = model->params[i].handle;
+        if (handle) TESS_TRY(tess_param_fill(handle, write_first_values, &first));
         rng.draw++;
     }
     return TESS_OK;
@@ -213,24 +200,26 @@ tess_status tess_model_init_adapters(tess_model *model, uint64_t seed) {
 }
 
 int64_t tess_model_share(const tess_model *model, int64_t samples, int64_t *first) {
-    const tess_span span = tess_even_share(samples, tess_group_size(model->data_group),
-                                           tess_group_rank(model->data_group));
+    const tess_model_axes *axes = &model->plan.axes;
+    const tess_span span = tess_even_share(samples, tess_model_axes_count(axes, TESS_ALONG_SAMPLES),
+                                           tess_model_axes_place(axes, TESS_ALONG_SAMPLES));
     if (first) *first = span.begin;
     return span.end - span.begin;
 }
 
 void tess_model_describe(const tess_model *m, tess_model_info *info) {
-    tess_model_info ours = TESS_SIZED(tess_model_info, .param_numel = m->plan.param_numel,
-                                      .trained_numel = m->plan.trained_numel,
-                                      .dp_bytes = tess_group_received_bytes(m->dp_group),
-                                      .tp_bytes = tess_group_received_bytes(m->tp_group));
-    if (m->replicate_group) ours.replicate_bytes = tess_group_received_bytes(m->replicate_group);
-    if (m->data_group != m->dp_group && m->data_group != m->replicate_group) {
-        ours.dp_bytes += tess_group_received_bytes(m->data_group);
+    int64_t bytes[TESS_AXIS_COUNT + 1] = {0};
+    for (int32_t i = 0; i < m->link_count; i++) {
+        bytes[m->links[i].axis] += tess_group_received_bytes(m->links[i].group);
     }
-    for (int32_t i = 0; i < m->kv_group_count; i++) {
-        ours.tp_bytes += tess_group_received_bytes(m->kv_groups[i]);
-    }
+    tess_model_info ours = tess_model_plan_describe(&m->plan);
+    ours.pp_bytes = bytes[TESS_AXIS_PP];
+    ours.replicate_bytes = bytes[TESS_AXIS_REPLICATE];
+    ours.dp_bytes = bytes[TESS_AXIS_DP] - m->cp_bytes - m->ep_bytes;
+    ours.cp_bytes = m->cp_bytes;
+    ours.ep_bytes = m->ep_bytes;
+    ours.tp_bytes = bytes[TESS_AXIS_TP];
+    ours.matrix_bytes = bytes[TESS_AXIS_COUNT];
     for (int32_t i = 0; i < m->plan.site.shared_count && !ours.warning; i++) {
         const tess_attention *attention = m->plan.site.shared[i].attention;
         if (!attention) continue;

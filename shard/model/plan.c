@@ -1,6 +1,5 @@
 #include "shard/model/plan.h"
 
-#include "dtensor/nn/lora.h"
 #include "ext/form.h"
 
 #include <math.h>
@@ -16,6 +15,8 @@ static tess_status import_options(tess_model_plan *plan, const tess_model_opts *
     TESS_TRY(TESS_IMPORT(tess_model_opts, o, given));
     TESS_TRY(TESS_IMPORT(tess_fsdp_opts, &plan->fsdp, o->fsdp));
     if (!o->micro_batches) o->micro_batches = 1;
+    if (!o->ep) o->ep = 1;
+    if (!o->interleave) o->interleave = 1;
     if (!o->init_deviation) o->init_deviation = 0.02;
     if (!o->dtype) o->dtype = TESS_F32;
     if (o->batch < 1 || o->length < 1 || o->micro_batches < 1) {
@@ -41,29 +42,6 @@ static tess_status import_options(tess_model_plan *plan, const tess_model_opts *
     return TESS_OK;
 }
 
-/* Gradients would not be summed along any other axis. */
-static tess_status read_axes(tess_model_plan *plan, const tess_model_place *place) {
-    int64_t tp = 0;
-    const char *const names[] = {"dp", "tp", plan->fsdp.replicate_axis};
-    int64_t *const sizes[] = {&plan->dp, &tp, &plan->replicate};
-    const int32_t wanted = names[2] ? 3 : 2;
-    plan->replicate = !names[2];
-    for (const tess_axis *axis = place->axes; axis < place->axes + place->axis_count; axis++) {
-        for (int32_t i = 0; i < wanted; i++) {
-            if (axis->name && strcmp(axis->name, names[i]) == 0) *sizes[i] = axis->size;
-        }
-    }
-    if (place->axis_count != wanted || plan->dp < 1 || tp < 1 || plan->replicate < 1 ||
-        (double)plan->dp * (double)tp * (double)plan->replicate > INT32_MAX) {
-        return TESS_FAIL(TESS_ERR_ARGUMENT,
-                         "a model's mesh has the axes \"dp\" and \"tp\", of size 1 or more, and no "
-                         "other but FSDP's replicate_axis");
-    }
-    plan->site.tp_size = (int32_t)tp;
-    if (place->tp_rank >= 0 && place->tp_rank < tp) return TESS_OK;
-    return TESS_FAIL(TESS_ERR_ARGUMENT, "there is no TP rank %d", place->tp_rank);
-}
-
 static tess_status gathered_dtype(const tess_nn_site *site, const tess_nn_param *param,
                                   tess_dtype *out) {
     const tess_model_plan *plan =
@@ -79,24 +57,30 @@ static tess_status gathered_dtype(const tess_nn_site *site, const tess_nn_param 
 static tess_status open_site(tess_model_plan *plan, const tess_model_place *place) {
     const tess_model_opts *o = &plan->opts;
     tess_nn_site *site = &plan->site;
-    plan->step_samples = tess_ceil_div(o->batch, plan->replicate * plan->dp);
+    const int32_t *size = plan->axes.size, *at = plan->axes.at;
+    plan->step_samples =
+        tess_ceil_div(o->batch, tess_model_axes_count(&plan->axes, TESS_ALONG_SAMPLES));
     const double step_tokens = (double)plan->step_samples * (double)o->length;
     if (step_tokens > INT32_MAX) return refuse_size(step_tokens);
     const int64_t samples = tess_ceil_div(plan->step_samples, o->micro_batches);
+    const int64_t length = tess_ceil_div(o->length, size[TESS_AXIS_CP]);
+    site->tp_size = size[TESS_AXIS_TP];
     site->setup = (tess_layer_setup){
         .struct_size = sizeof site->setup,
         .context = place->context,
         .dtype = o->dtype,
         .device = place->device,
         .samples = samples,
-        .length = o->length,
-        .rows = tess_ceil_div(samples * o->length, o->sequence_parallel ? site->tp_size : 1),
+        .length = length,
+        .rows = tess_ceil_div(samples * length, o->sequence_parallel ? site->tp_size : 1),
         .output_width = o->input_width,
         .whole_length = o->length,
-        .cp_size = 1,
-        .ep_size = 1};
-    site->pp_size = 1;
-    site->tp_rank = place->tp_rank;
+        .cp_rank = at[TESS_AXIS_CP],
+        .cp_size = size[TESS_AXIS_CP],
+        .ep_rank = at[TESS_AXIS_EP],
+        .ep_size = size[TESS_AXIS_EP]};
+    site->pp_size = size[TESS_AXIS_PP];
+    site->tp_rank = at[TESS_AXIS_TP];
     site->threads = place->threads;
     site->sequence_parallel = o->sequence_parallel;
     site->documents = o->documents;
@@ -131,6 +115,7 @@ static tess_status declare_layer(tess_model_plan *plan, const tess_layer *given,
     setup->input_width = setup->output_width;
     setup->input_split = setup->output_split;
     setup->saved_bytes = setup->scratch_bytes = setup->backward_reads_nothing = 0;
+    setup->cost = 0;
     site->first_param = layer->first_param = site->param_count;
     memset(site->traffic, 0, sizeof site->traffic);
     TESS_TRY(layer->ops.declare(layer->state, given->opts, setup));
@@ -140,13 +125,13 @@ static tess_status declare_layer(tess_model_plan *plan, const tess_layer *given,
     if (setup->output_width) TESS_TRY(tess_nn_check_extent(setup->output_width, "output_width"));
     layer->input = (tess_model_edge){0, setup->input_width, setup->input_split};
     layer->saved_bytes = setup->saved_bytes;
+    layer->scratch_bytes = setup->scratch_bytes;
     layer->reads_nothing = setup->backward_reads_nothing;
     memcpy(layer->traffic, site->traffic, sizeof layer->traffic);
     return TESS_OK;
 }
 
-static tess_status declare_layers(tess_model_plan *plan, const tess_layer *layers, int32_t count,
-                                  int64_t *scratch_bytes) {
+static tess_status declare_layers(tess_model_plan *plan, const tess_layer *layers, int32_t count) {
     tess_nn_site *site = &plan->site;
     if (count < 1 || !layers) return TESS_FAIL(TESS_ERR_ARGUMENT, "the model has no layers");
     TESS_TRY(TESS_NEW(plan->layers, count + 1));
@@ -165,7 +150,7 @@ static tess_status declare_layers(tess_model_plan *plan, const tess_layer *layer
         site->scope = scope;
         TESS_TRY(tess_error_wrap(declare_layer(plan, &given, &plan->layers[i]), "layer %d%s%s", i,
                                  *scope ? " in " : "", scope));
-        *scratch_bytes = tess_max(*scratch_bytes, site->setup.scratch_bytes);
+        plan->units[plan->unit_count - 1].cost += site->setup.cost;
     }
     plan->layers[count].first_param = site->param_count;
     TESS_TRY(tess_patterns_check_used(&site->frozen, "parameter to freeze"));
@@ -189,6 +174,11 @@ static tess_status tie(tess_model_plan *plan, tess_model_unit *borrower, int64_t
         for (int64_t i = span.begin; i < tess_min(span.end, index); i++) {
             if (strcmp(params[i].name, param->tied_to) != 0) continue;
             unit->lends |= unit != borrower;
+            plan->loans[plan->loan_count++] = (tess_model_loan){unit, borrower};
+            if (params[i].ep_owner) {
+                return TESS_FAIL(TESS_ERR_UNSUPPORTED, "\"%s\" is tied to an expert's parameter",
+                                 param->name);
+            }
             if (param->frozen && !params[i].frozen) {
                 return TESS_FAIL(TESS_ERR_ARGUMENT,
                                  "to freeze \"%s\", freeze \"%s\", to which it is tied",
@@ -206,6 +196,8 @@ static tess_status tie(tess_model_plan *plan, tess_model_unit *borrower, int64_t
 }
 
 static tess_status settle_units(tess_model_plan *plan) {
+    TESS_TRY(TESS_NEW(plan->loans, plan->site.param_count));
+    bool has_experts = false;
     tess_model_unit *const end = plan->units + plan->unit_count;
     for (tess_model_unit *unit = plan->units; unit < end; unit++) {
         const tess_span span = tess_model_unit_params(plan, unit);
@@ -215,6 +207,7 @@ static tess_status settle_units(tess_model_plan *plan) {
             if (param->tied_to) TESS_TRY(tie(plan, unit, i));
             const int64_t added =
                 param->tied_to ? 0 : tess_min(numel, INT64_MAX - plan->param_numel);
+            has_experts |= param->ep_owner > 0;
             plan->param_numel += added;
             if (!param->frozen) plan->trained_numel += added;
         }
@@ -224,73 +217,23 @@ static tess_status settle_units(tess_model_plan *plan) {
         char *dot = strrchr(unit->name, '.');
         if (dot) *dot = 0;
     }
-    return TESS_OK;
-}
-
-/* The last layer's backward pass always runs, since it may hold the loss. */
-static void settle_backward(tess_model_plan *plan) {
-    int32_t param = 0;
-    while (param < plan->site.param_count && plan->site.params[param].frozen) param++;
-    while (plan->first_trained + 1 < plan->layer_count &&
-           plan->layers[plan->first_trained + 1].first_param <= param) {
-        plan->first_trained++;
-    }
-    tess_model_unit *const end = plan->units + plan->unit_count;
-    for (tess_model_unit *unit = plan->units; unit < end; unit++) {
-        bool reads = false, saves = unit->end - unit->first > 1;
-        for (int32_t i = unit->first; i < unit->end; i++) {
-            reads |= !plan->layers[i].reads_nothing && i >= plan->first_trained;
-            saves |= plan->layers[i].saved_bytes > 0;
-        }
-        /* Nothing has overwritten what the last unit saved. */
-        unit->recomputed = plan->opts.recompute && reads && saves && unit + 1 < end;
-        unit->opts = (tess_unit_opts)TESS_UNIT_OPTS(.sharded_in_backward = !reads && !unit->lends);
-    }
-}
-
-static int64_t edge_bytes(const tess_model_plan *plan, tess_model_edge edge) {
-    return tess_nn_activation_bytes(&plan->site.setup, edge.width, edge.split);
-}
-
-/* Under recomputation all units keep the rest of their activations in the same place. */
-static void lay_out(tess_model_plan *plan, int64_t scratch_bytes) {
-    int64_t *total = &plan->arena_bytes, largest = 0;
-    for (const tess_model_unit *unit = plan->units; unit < plan->units + plan->unit_count; unit++) {
-        int64_t end = plan->opts.recompute ? 0 : *total;
-        for (int32_t i = unit->first; i < unit->end; i++) {
-            tess_model_layer *layer = &plan->layers[i];
-            tess_model_edge *input = &layer->input;
-            if (i > unit->first) input->offset = tess_nn_take(&end, edge_bytes(plan, *input));
-            layer->saved = tess_nn_take(&end, layer->saved_bytes);
-            largest = tess_max(largest, edge_bytes(plan, *input));
-            if (input->split) continue;
-            plan->widest = tess_max(plan->widest, tess_nn_stride(input->width, plan->opts.dtype));
-        }
-        *total = tess_max(*total, end);
-    }
-    for (const tess_model_unit *unit = plan->units; unit < plan->units + plan->unit_count; unit++) {
-        tess_model_edge *input = &plan->layers[unit->first].input;
-        input->offset = tess_nn_take(total, edge_bytes(plan, *input));
-    }
-    const int64_t adapted = tess_nn_stride(plan->opts.lora_rank, plan->opts.dtype);
-    plan->widest = tess_max(plan->widest, TESS_LORA_MAX_PAIRS * adapted);
-    plan->tokens = tess_nn_take(total, tess_model_token_bytes(plan));
-    for (int i = 0; i < 2; i++) plan->grads[i] = tess_nn_take(total, largest);
-    plan->scratch = tess_nn_take(total, scratch_bytes);
-    plan->absmax = tess_nn_take(total, plan->site.float8 * (int64_t)sizeof(float));
-    plan->sums = tess_nn_take(total, plan->site.sum_bytes);
-    plan->workspace = tess_nn_take(total, plan->site.workspace_bytes);
+    if (has_experts || plan->opts.ep == 1) return TESS_OK;
+    return TESS_FAIL(TESS_ERR_ARGUMENT, "ep is %" PRId64 ", but the model has no experts",
+                     plan->opts.ep);
 }
 
 tess_status tess_model_plan_create(tess_model_plan *plan, const tess_model_place *place,
                                    const tess_layer *layers, int32_t count,
                                    const tess_model_opts *opts) {
     *plan = (tess_model_plan){0};
-    int64_t scratch_bytes = 0;
     TESS_TRY(import_options(plan, opts));
-    TESS_TRY(read_axes(plan, place));
+    TESS_TRY(tess_model_axes_read(&plan->axes, place->axes, place->axis_count,
+                                  plan->fsdp.replicate_axis, plan->opts.ep, place->rank));
+    /* Whole stages' gradients have buffers of their own. */
+    if (plan->axes.size[TESS_AXIS_PP] > 1 && !plan->opts.pp_reshard && !plan->fsdp.gradient_buffers)
+        plan->fsdp.gradient_buffers = 1;
     TESS_TRY(open_site(plan, place));
-    TESS_TRY(declare_layers(plan, layers, count, &scratch_bytes));
+    TESS_TRY(declare_layers(plan, layers, count));
     if (plan->opts.exact && tess_nn_ways(&plan->site) % plan->site.tp_size) {
         return TESS_FAIL(TESS_ERR_UNSUPPORTED,
                          "without attention, exact mode needs a TP size of 1, 2, 4 or 8");
@@ -301,10 +244,20 @@ tess_status tess_model_plan_create(tess_model_plan *plan, const tess_model_place
             "exact mode cannot hold with fp8, whose scales depend on what a rank holds");
     }
     TESS_TRY(settle_units(plan));
-    settle_backward(plan);
-    lay_out(plan, scratch_bytes);
+    TESS_TRY(tess_model_plan_stages(plan));
     if (plan->arena_bytes < TESS_NN_TOO_LARGE) return TESS_OK;
     return refuse_size((double)(plan->site.setup.samples * plan->opts.length));
+}
+
+tess_model_info tess_model_plan_describe(const tess_model_plan *plan) {
+    tess_model_info info = TESS_SIZED(tess_model_info, .param_numel = plan->param_numel,
+                                      .trained_numel = plan->trained_numel);
+    for (const tess_model_unit *unit = plan->units; unit < plan->units + plan->unit_count; unit++) {
+        if (!tess_model_runs(plan, unit)) continue;
+        if (!info.layer_count) info.first_layer = unit->first;
+        info.layer_count += unit->end - unit->first;
+    }
+    return info;
 }
 
 void tess_model_plan_release(tess_model_plan *plan) {
@@ -312,5 +265,9 @@ void tess_model_plan_release(tess_model_plan *plan) {
     for (int32_t i = 0; i < plan->unit_count; i++) free(plan->units[i].name);
     free(plan->layers);
     free(plan->units);
+    free(plan->loans);
+    free(plan->stage_starts);
+    tess_schedule_release(&plan->training);
+    tess_schedule_release(&plan->inference);
     tess_nn_site_release(&plan->site);
 }

@@ -4,8 +4,10 @@
 #define TESS_SHARD_MODEL_PLAN_H
 
 #include "dtensor/nn/layer.h"
+#include "shard/model/axes.h"
 
 #include <tessera/model.h>
+#include <tessera/pipeline.h>
 
 /* An activation between layers. */
 typedef struct tess_model_edge {
@@ -18,43 +20,66 @@ typedef struct tess_model_layer {
     void *state;
     int32_t first_param;
     tess_model_edge input;
-    int64_t saved, saved_bytes;
+    int64_t saved, saved_bytes, scratch_bytes;
     bool reads_nothing;
     tess_nn_traffic traffic[TESS_NN_BACKWARD + 1];
 } tess_model_layer;
 
+/* A unit's parameters are up to two FSDP units in one hook group. Other ranks' experts are in
+ * neither. */
+typedef enum tess_model_part {
+    TESS_PART_DENSE,
+    TESS_PART_EXPERTS,
+    TESS_PART_ELSEWHERE
+} tess_model_part;
+
 typedef struct tess_model_unit {
     char *name;
     int32_t first, end; /* its layers */
+    int32_t stage;
+    double cost;
     bool recomputed;
-    bool lends; /* another unit is tied to one of its parameters */
+    bool lends;  /* another unit is tied to one of its parameters */
+    bool shared; /* that unit is in another stage, whose ranks hold a replica of this one */
+    bool kept;   /* gathered and reduced once a step */
     tess_unit_opts opts;
-    tess_unit *handle; /* NULL if it has no parameters */
+    tess_unit *handles[TESS_PART_ELSEWHERE]; /* NULL for a part with no parameters here */
 } tess_model_unit;
+
+typedef struct tess_model_loan {
+    tess_model_unit *lender, *borrower;
+} tess_model_loan;
 
 enum { TESS_MODEL_IDS, TESS_MODEL_TARGETS, TESS_MODEL_POSITIONS, TESS_MODEL_TOKEN_ARRAYS };
 
 typedef struct tess_model_plan {
     tess_model_opts opts;
     tess_fsdp_opts fsdp;
-    int64_t replicate, dp;
+    tess_model_axes axes;
     int64_t step_samples; /* the most that a rank has */
     tess_nn_site site;
     tess_model_layer *layers; /* and one more, where the parameters and activations end */
     tess_model_unit *units;
-    int32_t layer_count, unit_count;
+    tess_model_loan *loans;
+    int32_t *stage_starts; /* their first units, and one more */
+    int32_t layer_count, unit_count, loan_count, stage_count;
+    tess_schedule *training, *inference;
     int32_t first_trained; /* the layer at which backward ends */
     int64_t param_numel, trained_numel;
     int64_t widest; /* padded row of an activation that is not split */
-    /* Offsets in the arena. The gradients of a layer's output and input take turns in `grads`. */
-    int64_t tokens, grads[2], scratch, sums, workspace, absmax;
+    /* Offsets in the arena. It begins with what recomputed units keep, one over the other. Then
+     * each micro-batch in flight has a slot, and a layer's offsets from `slots` on are within the
+     * first. The gradients of a layer's output and input take turns in `grads`. */
+    int64_t slots, buffers, tokens, grads[2], scratch, sums, workspace, absmax;
+    int64_t slot_bytes, buffer_bytes;
+    int32_t buffer_count;
     int64_t arena_bytes;
 } tess_model_plan;
 
 typedef struct tess_model_place {
     tess_context *context; /* may be NULL */
     const tess_axis *axes;
-    int32_t axis_count, tp_rank, threads;
+    int32_t axis_count, rank, threads;
     tess_device device;
 } tess_model_place;
 
@@ -63,6 +88,37 @@ tess_status tess_model_plan_create(tess_model_plan *plan, const tess_model_place
                                    const tess_layer *layers, int32_t count,
                                    const tess_model_opts *opts);
 void tess_model_plan_release(tess_model_plan *plan);
+
+/* The part of tess_model_plan_create that follows the declarations. */
+tess_status tess_model_plan_stages(tess_model_plan *plan);
+
+/* The counts of parameters and layers. */
+tess_model_info tess_model_plan_describe(const tess_model_plan *plan);
+
+/* Whether the ranks at `pp_rank` keep the unit's dense parameters. */
+bool tess_model_holds(const tess_model_plan *plan, const tess_model_unit *unit, int32_t pp_rank);
+
+/* Of a send or a receive, for a micro-batch of which the rank has `tokens`. */
+int64_t tess_model_message_bytes(const tess_model_plan *plan, const tess_action *message,
+                                 int64_t tokens);
+
+static inline bool tess_model_runs(const tess_model_plan *plan, const tess_model_unit *unit) {
+    return unit->stage % plan->axes.size[TESS_AXIS_PP] == plan->axes.at[TESS_AXIS_PP];
+}
+
+static inline tess_model_part tess_model_part_of(const tess_model_plan *plan, int64_t param) {
+    const int32_t owner = plan->site.params[param].ep_owner;
+    if (!owner || plan->site.setup.ep_size == 1) return TESS_PART_DENSE;
+    return owner == 1 + plan->site.setup.ep_rank ? TESS_PART_EXPERTS : TESS_PART_ELSEWHERE;
+}
+
+/* All but the mesh and the hook group. */
+static inline tess_unit_opts tess_model_unit_opts(const tess_model_unit *unit,
+                                                  tess_model_part part) {
+    tess_unit_opts opts = unit->opts;
+    if (part == TESS_PART_EXPERTS) opts.strategy = TESS_STRATEGY_DEFAULT;
+    return opts;
+}
 
 static inline tess_span tess_model_unit_params(const tess_model_plan *plan,
                                                const tess_model_unit *unit) {
@@ -84,8 +140,13 @@ static inline tess_param_spec tess_model_param_spec(const tess_model_plan *plan,
 
 /* Of one step's ids, targets and positions, on the device and again in pinned memory. */
 static inline int64_t tess_model_token_bytes(const tess_model_plan *plan) {
-    return TESS_MODEL_TOKEN_ARRAYS * plan->step_samples * plan->opts.length *
+    return TESS_MODEL_TOKEN_ARRAYS * plan->step_samples * plan->site.setup.length *
            (int64_t)sizeof(int32_t);
+}
+
+/* That, and what the layers keep in pinned memory for each slot. */
+static inline int64_t tess_model_pinned_bytes(const tess_model_plan *plan) {
+    return plan->training->slots * plan->site.host_bytes + tess_model_token_bytes(plan);
 }
 
 #endif

@@ -26,7 +26,8 @@ static bool matches(const tess_optim_group *group, const tess_param_info *info) 
     return found;
 }
 
-static tess_status select_params(tess_optim *optim, const tess_optim_group *given, int32_t group) {
+static tess_status select_params(tess_optim *optim, const tess_optim_group *given, int32_t group,
+                                 bool *matched) {
     if (given->param_count < 0 || (given->param_count > 0 && !given->params))
         return TESS_FAIL(TESS_ERR_ARGUMENT, "%d parameters are given at %p", given->param_count,
                          (const void *)given->params);
@@ -35,30 +36,47 @@ static tess_status select_params(tess_optim *optim, const tess_optim_group *give
             return TESS_FAIL(TESS_ERR_ARGUMENT, "parameter number %d is in none of the roots", i);
         claim(optim, given->params[i], group);
     }
+    *matched = !given->pattern;
     if (given->params && !given->pattern) return TESS_OK;
 
-    bool matched = !given->pattern;
     for (int32_t r = 0; r < optim->root_count; r++) {
         for (int32_t i = 0; i < optim->roots[r]->param_count; i++) {
             tess_param *param = optim->roots[r]->params[i];
             if (!matches(given, &param->info)) continue;
             claim(optim, param, group);
-            matched = true;
+            *matched = true;
         }
     }
-    if (matched) return TESS_OK;
-    return TESS_FAIL(TESS_ERR_NOT_FOUND, "no parameter matches '%s'", given->pattern);
+    return TESS_OK;
+}
+
+/* A pattern may match only another pipeline stage's parameters, or another rank's experts. */
+static tess_status check_matches(const tess_optim *optim, const tess_optim_group *groups) {
+    tess_group *mesh = tess_mesh_group(optim->roots[0]->mesh);
+    double most = optim->group_count;
+    tess_status status = tess_group_host_all_reduce(mesh, &most, 1, TESS_MAX);
+    for (int32_t i = 0; i < most; i++) {
+        const bool own = i < optim->group_count;
+        double matched = own ? optim->matched[i] : 0;
+        TESS_TRY(tess_group_host_all_reduce(mesh, &matched, 1, TESS_MAX));
+        if (!own || matched || status != TESS_OK) continue;
+        const tess_optim_group *group = TESS_SIZED_ITEM(groups, i);
+        status = TESS_FAIL(TESS_ERR_NOT_FOUND, "optimizer group %d: no parameter matches '%s'", i,
+                           group->pattern);
+    }
+    return status;
 }
 
 static tess_status add_groups(tess_optim *optim, const tess_optim_group *groups, int32_t count) {
     if (count < 1 || !groups) return TESS_FAIL(TESS_ERR_ARGUMENT, "an optimizer needs a group");
     TESS_TRY(TESS_NEW(optim->groups, count));
+    TESS_TRY(TESS_NEW(optim->matched, count));
     optim->group_count = count;
     for (int32_t i = 0; i < count; i++) {
         tess_optim_group given;
         tess_status status = TESS_IMPORT(tess_optim_group, &given, TESS_SIZED_ITEM(groups, i));
         if (status == TESS_OK) status = tess_optim_group_keep(&given, &optim->groups[i]);
-        if (status == TESS_OK) status = select_params(optim, &given, i);
+        if (status == TESS_OK) status = select_params(optim, &given, i, &optim->matched[i]);
         TESS_TRY(tess_error_wrap(status, "optimizer group %d", i));
     }
     return TESS_OK;
@@ -203,9 +221,10 @@ static tess_status prepare_steps(tess_optim *optim) {
     TESS_TRY(TESS_NEW(optim->norm_items, runs));
     TESS_TRY(TESS_NEW(optim->adam_items, optim->entry_count));
     TESS_TRY(tess_event_create(optim->context, &optim->measured));
-    const tess_units *units = &optim->roots[0]->units;
-    optim->exact_norm = optim->opts.norm_p == 2 && units->count > 0 &&
-                        units->items[0]->plan.policy.reduce_dtype == TESS_F64;
+    const tess_fsdp *root = optim->roots[0];
+    const tess_dtype reduced = root->units.count ? root->units.items[0]->plan.policy.reduce_dtype
+                                                 : root->opts.reduce_dtype;
+    optim->exact_norm = optim->opts.norm_p == 2 && reduced == TESS_F64;
     const size_t bytes =
         sizeof *optim->on_host + optim->exact_norm * (2 * sizeof *optim->on_host->digits);
     TESS_TRY(
@@ -248,6 +267,8 @@ tess_status tess_optim_create(tess_fsdp *fsdp, const tess_optim_group *groups, i
     status = tess_control_agree(tess_group_control(ours.norm_group), status,
                                 tess_digest_bytes(0, clipping, sizeof clipping), __func__);
     if (status == TESS_OK && optim)
+        status = tess_group_agree(ours.norm_group, check_matches(optim, groups));
+    if (status == TESS_OK && optim)
         status = tess_group_agree(ours.norm_group, tess_routes_create(optim));
     if (status != TESS_OK) tess_optim_release(&optim);
     *out = optim;
@@ -282,6 +303,7 @@ void tess_optim_release(tess_optim **handle) {
     free((void *)optim->roots);
     free((void *)optim->entry_of);
     free(optim->groups);
+    free(optim->matched);
     free(optim->entries);
     free(optim->extras);
     free(optim->norm_items);

@@ -29,6 +29,7 @@ struct tess_optim {
     tess_fsdp **roots;
     int32_t root_count;
     tess_optim_group *groups; /* they own their state specs, and keep no selection */
+    bool *matched;            /* for each group: it selects something here, or has no pattern */
     int32_t group_count;
     tess_optim_entry *entries;
     tess_optim_extra *extras;

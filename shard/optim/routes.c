@@ -63,7 +63,7 @@ static uint64_t digest_of(const tess_matrices *list, const tess_group *mesh) {
     uint64_t digest = 0;
     for (int32_t i = 0; i < list->count; i++) {
         const tess_matrix_plan *matrix = &list->items[i];
-        const int64_t facts[] = {i, matrix->dtype, matrix->owner};
+        const int64_t facts[] = {matrix->dtype, matrix->owner};
         if (matrix->mesh == mesh)
             digest =
                 tess_digest_shape(tess_digest_bytes(digest, facts, sizeof facts), &matrix->shape);
@@ -80,19 +80,29 @@ static tess_status exchange_parcels(const tess_optim *optim, tess_group *mesh, t
     TESS_TRY(tess_control_all_reduce(control, &most, 1, TESS_I64, TESS_MAX, CALL));
 
     tess_parcel *sent = NULL, *all = NULL;
+    int32_t *numbers = NULL;
     status = TESS_NEW(sent, most);
     if (status == TESS_OK) status = TESS_NEW(all, most * control->size);
+    if (status == TESS_OK) status = TESS_NEW(numbers, optim->matrices.count);
     TESS_TRY_GOTO(tess_control_agree(control, status, 0, CALL));
-    for (size_t i = 0; i < (size_t)most; i++) {
-        sent[i].matrix = -1;
-        if (i < mine->count && optim->matrices.items[mine->items[i].matrix].mesh == mesh)
-            sent[i] = mine->items[i];
+    /* Ranks may have other matrices too, so those of this mesh travel under their number in it. */
+    for (int64_t i = 0; i < most; i++) sent[i].matrix = -1;
+    for (int32_t i = 0, count = 0, parcel = 0; i < optim->matrices.count; i++) {
+        const bool here = optim->matrices.items[i].mesh == mesh;
+        for (; parcel < (int32_t)mine->count && mine->items[parcel].matrix == i; parcel++) {
+            sent[parcel] = mine->items[parcel];
+            sent[parcel].matrix = here ? count : -1;
+        }
+        if (here) numbers[count++] = i;
     }
     TESS_TRY_GOTO(tess_control_all_gather(control, sent, all, (size_t)most * sizeof *all, CALL));
+    for (tess_parcel *p = all; p < all + most * control->size; p++)
+        if (p->matrix >= 0) p->matrix = numbers[p->matrix];
     status = sort_parcels(optim, mesh, all, most * control->size);
 cleanup:
     free(sent);
     free(all);
+    free(numbers);
     return status;
 }
 
@@ -177,8 +187,10 @@ static tess_status allocate_buffers(const tess_optim *optim) {
 
 tess_status tess_routes_create(tess_optim *optim) {
     const tess_matrices *list = &optim->matrices;
-    TESS_TRY(tess_mesh_agree(optim->roots[0]->mesh, list->count ? list_mine(optim) : TESS_OK,
-                             (uint64_t)list->count, CALL));
+    const tess_fsdp *root = optim->roots[0];
+    uint64_t rules = 0;
+    for (int32_t i = 0; i < optim->group_count; i++) rules += optim->groups[i].matrix_rule != NULL;
+    TESS_TRY(tess_mesh_agree(root->mesh, list->count ? list_mine(optim) : TESS_OK, rules, CALL));
     if (list->count == 0) return TESS_OK;
     /* A rank that has failed still meets the ranks of every later mesh, to tell them. */
     tess_status status = TESS_OK;

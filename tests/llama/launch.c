@@ -232,8 +232,9 @@ run train(const char *format, ...) {
     va_start(args, format);
     const char *flags = text_of("--json %s", format_text(format, args));
     va_end(args);
-    const int mesh =
-        axis_size(flags, "--replicate ") * axis_size(flags, "--dp ") * axis_size(flags, "--tp ");
+    static const char *const axes[] = {"--pp ", "--replicate ", "--dp ", "--cp ", "--tp "};
+    int mesh = 1;
+    for (size_t i = 0; i < sizeof axes / sizeof *axes; i++) mesh *= axis_size(flags, axes[i]);
     const run r = finish(start(strstr(flags, "--plan") ? 1 : mesh, flags));
     if (r.exit_code != 0) fail_msg("%s exited with %d:\n%s", flags, r.exit_code, r.err);
     return r;
