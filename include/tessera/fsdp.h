@@ -138,17 +138,20 @@ typedef struct tess_unit_opts {
     int32_t reshard_after_forward;
     const char *replicate_axis; /* with a `mesh` of its own, a unit inherits neither axis */
     tess_extension *extension;  /* default: the context's */
-    tess_mesh *mesh;
+    tess_mesh *mesh; /* of its own, which gives it other streams unless it is offloaded */
     const char *shard_axis;
     tess_unit *parent; /* the unit inside whose phases this one runs */
     tess_unit *block;  /* joins that unit's *hook group*, whose members share their phases */
     int32_t sharded_in_backward; /* its backward reads no values, like an embedding's: no gather */
     int32_t reserved;
+    /* At most the root's, or TESS_PREFETCH_OFF. It is prefetched only while its hook group is among
+     * the first so many of those ahead, and needs that many buffers beside the running one. */
+    int64_t prefetch_depth;
 } tess_unit_opts;
 #define TESS_UNIT_OPTS(...) TESS_SIZED(tess_unit_opts, __VA_ARGS__)
 
-/* Adds a unit of `count` parameters and allocates this rank's shards. The root's hybrid units must
- * all have the same groups. `out` may be NULL. Collective over the unit's mesh. */
+/* Adds a unit of `count` parameters and allocates this rank's shards. `out` may be NULL.
+ * Collective over the unit's mesh. */
 TESS_API tess_status tess_fsdp_add_unit(tess_fsdp *fsdp, const char *name,
                                         const tess_param_spec *params, int32_t count,
                                         const tess_unit_opts *opts, tess_unit **out);
@@ -249,6 +252,11 @@ TESS_API tess_status tess_unit_cast_output(tess_unit *unit, const tess_tensor *o
  * as a handle to poll or wait on. */
 TESS_API tess_status tess_unit_unshard(tess_unit *unit, tess_event *ready);
 
+/* Prefetches this unit alone, without the rest of its hook group, for its next phase. Call it at
+ * any point, also in a phase of another root. Like every prefetch it does nothing beyond the
+ * prefetch depth, or if no buffer is free. */
+TESS_API tess_status tess_unit_prefetch(tess_unit *unit);
+
 /* Gives up the gathered copies of the unit's hook group, outside its phases. */
 TESS_API tess_status tess_unit_reshard(tess_unit *unit);
 
@@ -299,7 +307,8 @@ TESS_API tess_status tess_fsdp_set_last_backward(tess_fsdp *fsdp, bool last);
 typedef enum tess_pass { TESS_PASS_FORWARD = 0, TESS_PASS_BACKWARD = 1 } tess_pass;
 
 /* Makes the unit's phase in `pass` prefetch these units' hook groups, as far as the prefetch depth
- * allows, instead of following the recorded order. NULL `targets` restores that. */
+ * allows, instead of following the recorded order. NULL `targets` restores that. Other `targets`
+ * with a `count` of 0 make it prefetch nothing, and leave the choice to tess_unit_prefetch. */
 TESS_API tess_status tess_unit_set_prefetch(tess_unit *unit, tess_pass pass,
                                             tess_unit *const *targets, int32_t count);
 

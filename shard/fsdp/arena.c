@@ -1,5 +1,6 @@
 #include "shard/fsdp/arena.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 tess_status tess_slot_reserve(tess_context *context, tess_slot *slot, tess_memory memory,
@@ -21,20 +22,51 @@ void tess_slot_clear(tess_context *context, tess_slot *slot) {
     *slot = (tess_slot){0};
 }
 
-tess_status tess_arena_create(tess_context *context, tess_arena **out) {
+static void clear_streams(tess_streams *streams) {
+    for (int i = 0; i < TESS_QUEUE_COUNT; i++) tess_stream_release(&streams->of[i]);
+}
+
+/* Those of a mesh have its number in their names: "all-gather 2". */
+static tess_status create_streams(tess_context *context, tess_streams *streams, int32_t number) {
     static const char *const names[TESS_QUEUE_COUNT] = {"all-gather", "reduce-scatter",
                                                         "all-reduce", "offload"};
+    for (int i = 0; i < (streams->group ? TESS_QUEUE_OFFLOAD : TESS_QUEUE_COUNT); i++) {
+        char numbered[32];
+        snprintf(numbered, sizeof numbered, "%s %d", names[i], number);
+        TESS_TRY(tess_stream_create(context, streams->group ? numbered : names[i],
+                                    TESS_STREAM_COMMUNICATION, &streams->of[i]));
+    }
+    return TESS_OK;
+}
+
+tess_status tess_arena_create(tess_context *context, tess_arena **out) {
     tess_arena *arena = NULL;
     TESS_TRY(TESS_NEW(arena, 1));
     arena->context = context;
     arena->references = 1;
     tess_status status = tess_event_create(context, &arena->handoff);
-    for (int i = 0; i < TESS_QUEUE_COUNT && status == TESS_OK; i++)
-        status =
-            tess_stream_create(context, names[i], TESS_STREAM_COMMUNICATION, &arena->streams[i]);
+    if (status == TESS_OK) status = create_streams(context, &arena->streams, 1);
     if (status != TESS_OK) tess_arena_release(&arena);
     *out = arena;
     return status;
+}
+
+tess_status tess_arena_streams(tess_arena *arena, const tess_group *group, tess_streams **out) {
+    tess_streams **link = &arena->streams.next;
+    int32_t number = 2;
+    for (; *link && (*link)->group != group; link = &(*link)->next) number++;
+    if (!*link) {
+        tess_streams fresh = {.group = group};
+        tess_status status = create_streams(arena->context, &fresh, number);
+        if (status == TESS_OK) status = TESS_NEW(*link, 1);
+        if (status != TESS_OK) {
+            clear_streams(&fresh);
+            return status;
+        }
+        **link = fresh;
+    }
+    *out = *link;
+    return TESS_OK;
 }
 
 static void clear_pool(tess_context *context, tess_pool *pool) {
@@ -46,7 +78,12 @@ void tess_arena_release(tess_arena **handle) {
     tess_arena *arena = *handle;
     *handle = NULL;
     if (!arena || --arena->references > 0) return;
-    for (int i = 0; i < TESS_QUEUE_COUNT; i++) tess_stream_release(&arena->streams[i]);
+    clear_streams(&arena->streams);
+    for (tess_streams *streams = arena->streams.next, *next; streams; streams = next) {
+        next = streams->next;
+        clear_streams(streams);
+        free(streams);
+    }
     for (size_t i = 0; i < arena->pools_capacity; i++) {
         clear_pool(arena->context, &arena->pools[i].gather);
         clear_pool(arena->context, &arena->pools[i].gradient);
@@ -97,19 +134,14 @@ tess_status tess_arena_follow(tess_arena *arena, tess_stream *stream, tess_strea
     return tess_stream_wait(stream, arena->handoff);
 }
 
-tess_status tess_arena_switch(tess_arena *arena, tess_stream **stream, tess_queue queue) {
-    tess_stream *leader = *stream;
-    *stream = arena->streams[queue];
-    arena->busy[queue] = true;
-    return tess_arena_follow(arena, *stream, leader);
-}
-
 tess_status tess_arena_join(tess_arena *arena) {
-    for (int queue = TESS_QUEUE_REDUCE; queue < TESS_QUEUE_COUNT; queue++) {
-        if (!arena->busy[queue]) continue;
-        TESS_TRY(
-            tess_arena_follow(arena, tess_context_stream(arena->context), arena->streams[queue]));
-        arena->busy[queue] = false;
+    for (tess_streams *streams = &arena->streams; streams; streams = streams->next) {
+        for (int queue = TESS_QUEUE_REDUCE; queue < TESS_QUEUE_COUNT; queue++) {
+            if (!streams->busy[queue]) continue;
+            TESS_TRY(
+                tess_arena_follow(arena, tess_context_stream(arena->context), streams->of[queue]));
+            streams->busy[queue] = false;
+        }
     }
     return TESS_OK;
 }

@@ -34,11 +34,21 @@ typedef enum tess_queue {
     TESS_QUEUE_COUNT
 } tess_queue;
 
+/* Note [Streams for each mesh]
+ * Units on a mesh of their own get streams of their own, so that their transfers and the others' do
+ * not queue behind each other. That cannot deadlock: all ranks still issue their collectives in one
+ * order, and the CUDA back end keeps that order across streams and communicators. */
+typedef struct tess_streams {
+    const tess_group *group; /* the data-parallel ranks of their units; NULL in the arena's first */
+    tess_stream *of[TESS_QUEUE_COUNT]; /* only the first has one for offload */
+    bool busy[TESS_QUEUE_COUNT];       /* has work that the compute stream has not waited for */
+    struct tess_streams *next;
+} tess_streams;
+
 typedef struct tess_arena {
     tess_context *context;
     int32_t references;
-    tess_stream *streams[TESS_QUEUE_COUNT];
-    bool busy[TESS_QUEUE_COUNT]; /* has work that the compute stream has not waited for */
+    tess_streams streams;
     tess_event *handoff;
     uint64_t tickets;
     struct tess_hook_group *deferred; /* has ended its forward, and has yet to reshard */
@@ -46,7 +56,7 @@ typedef struct tess_arena {
     tess_arena_size size;
     tess_pools *pools;
     size_t pools_capacity;
-    tess_slot upload; /* device memory, used on the gather stream only */
+    tess_slot upload; /* device memory, used on the first gather stream only */
     tess_slot bounce; /* pinned memory, used on the offload stream only */
 
     tess_collective *batch; /* room to assemble any unit's collectives */
@@ -62,8 +72,8 @@ tess_status tess_arena_allocate(tess_arena *arena);
 /* Puts the later work of `stream` behind the present work of `leader`. */
 tess_status tess_arena_follow(tess_arena *arena, tess_stream *stream, tess_stream *leader);
 
-/* Moves on from *stream to one of the arena's. */
-tess_status tess_arena_switch(tess_arena *arena, tess_stream **stream, tess_queue queue);
+/* Finds or makes the streams of the units whose data-parallel ranks are `group`. */
+tess_status tess_arena_streams(tess_arena *arena, const tess_group *group, tess_streams **out);
 
 /* Puts the compute stream behind every reduction. */
 tess_status tess_arena_join(tess_arena *arena);

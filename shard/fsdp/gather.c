@@ -87,9 +87,9 @@ tess_status tess_weights_gather(tess_unit *unit, bool prefetch) {
     /* Note [A gather follows the compute stream]
      * It starts behind all the compute work enqueued so far. That covers the slot's last reader
      * and whatever wrote the master shard, and keeps a host that runs ahead from gathering early.
-     * All gathers share one stream, so each also starts after every pool's earlier ones. */
+     */
     tess_stream *stream = tess_unit_compute(unit);
-    if (!local) TESS_TRY(tess_arena_switch(unit->root->arena, &stream, TESS_QUEUE_GATHER));
+    if (!local) TESS_TRY(tess_unit_switch(unit, &stream, TESS_QUEUE_GATHER));
     tess_stream_range_begin(stream, prefetch ? "prefetch" : "unshard", unit->name);
     tess_failure first = {0};
     tess_failure_keep_first(&first, weights->post_forward_valid ? tess_wires_regather(unit, stream)

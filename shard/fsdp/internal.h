@@ -58,9 +58,8 @@ typedef struct tess_hook_group {
     tess_units members;
     tess_units needs; /* the members, then the owners of parameters that are tied to theirs */
     tess_phase phase;
-    bool forwarded;         /* since the last step */
-    uint64_t prefetch_turn; /* equal to the root's while the hook group counts as gathered ahead */
-    tess_units lists[2];    /* explicit prefetch targets, by tess_pass */
+    bool forwarded;      /* since the last step */
+    tess_units lists[2]; /* explicit prefetch targets, by tess_pass */
     bool listed[2];
 } tess_hook_group;
 
@@ -140,7 +139,8 @@ struct tess_unit {
     tess_hook_group *hook_group; /* the first member's own_hook_group */
     tess_hook_group own_hook_group;
     tess_unit_plan plan;
-    int32_t pools; /* in the arena */
+    int32_t pools;         /* in the arena */
+    tess_streams *streams; /* likewise */
 
     tess_group *data_group, *shard_group, *replicate_group;
     tess_param *params; /* one for each cut */
@@ -180,12 +180,20 @@ struct tess_fsdp {
     const struct tess_optim *stepped_by; /* it has used up the latest gradients */
     int32_t running_phases;
     tess_order orders[TESS_PHASE_RECOMPUTE]; /* by phase */
-    uint64_t prefetch_turn;
-    int32_t groups_ahead;
+    tess_units ahead; /* the first members of the hook groups gathered ahead, oldest first */
 };
 
 static inline tess_stream *tess_unit_compute(const tess_unit *unit) {
     return tess_context_stream(unit->root->context);
+}
+
+/* Moves on from *stream to one of the unit's. */
+static inline tess_status tess_unit_switch(const tess_unit *unit, tess_stream **stream,
+                                           tess_queue queue) {
+    tess_stream *leader = *stream;
+    *stream = unit->streams->of[queue];
+    unit->streams->busy[queue] = true;
+    return tess_arena_follow(unit->root->arena, *stream, leader);
 }
 
 /* Whether that phase of the hook group gathers `need`. */

@@ -27,9 +27,11 @@ static tess_status gather_group(tess_fsdp *fsdp, tess_hook_group *group, tess_ph
         if (!backward || fsdp->opts.backward_prefetch != TESS_BACKWARD_POST)
             TESS_TRY(tess_prefetch_after(fsdp, group, phase));
     }
-    /* These waits come last, since the prefetches above follow the compute stream. */
+    /* These waits come last, since the prefetches above follow the compute stream. A unit with
+     * streams of its own is awaited when its values are asked for, so earlier work hides its
+     * gather. */
     for (int32_t i = 0; i < needs->count; i++) {
-        TESS_TRY(tess_weights_await(needs->items[i]));
+        if (!needs->items[i]->streams->group) TESS_TRY(tess_weights_await(needs->items[i]));
         if (backward) TESS_TRY(tess_grads_open(needs->items[i]));
     }
     return TESS_OK;
@@ -107,6 +109,7 @@ static tess_status end_forward(const tess_unit *unit) {
     bool reshards = false;
     for (int32_t i = 0; i < group->needs.count; i++) {
         tess_unit *need = group->needs.items[i];
+        TESS_TRY(tess_weights_await(need));
         if (!reshards_after_forward(need)) continue;
         need->weights.requested = false;
         reshards = true;
@@ -217,17 +220,19 @@ tess_status tess_fsdp_end_backward(tess_fsdp *fsdp) {
 
 tess_status tess_unit_unshard(tess_unit *unit, tess_event *ready) {
     TESS_TRY(expect_phase(unit, unit ? unit->hook_group->phase : TESS_PHASE_IDLE, __func__));
-    tess_stream *last = tess_unit_compute(unit);
     for (int32_t i = 0; i < unit->hook_group->needs.count; i++) {
         tess_unit *need = unit->hook_group->needs.items[i];
         TESS_TRY(tess_weights_gather(need, false));
         need->weights.requested = true;
-        if (need->weights.residence == TESS_GATHERING)
-            last = unit->root->arena->streams[TESS_QUEUE_GATHER];
     }
     if (!ready) return TESS_OK;
-    /* Some members may have been cast on the compute stream. */
-    TESS_TRY(tess_arena_follow(unit->root->arena, last, tess_unit_compute(unit)));
+    /* Members may have been cast on the compute stream, or be on different gather streams. */
+    tess_stream *last = tess_unit_compute(unit);
+    for (int32_t i = 0; i < unit->hook_group->needs.count; i++) {
+        const tess_unit *need = unit->hook_group->needs.items[i];
+        if (need->weights.residence == TESS_GATHERING)
+            TESS_TRY(tess_unit_switch(need, &last, TESS_QUEUE_GATHER));
+    }
     return tess_event_record(ready, last);
 }
 

@@ -86,6 +86,11 @@ tess_status tess_unit_plan_configure(tess_unit_plan *plan, const tess_fsdp_opts 
     tess_policy *policy = &plan->policy;
     TESS_TRY(tess_reserved_check(unit->reserved, "tess_unit_opts"));
     TESS_TRY(resolve_policy(root, unit, policy));
+    if (unit->prefetch_depth < TESS_PREFETCH_OFF || unit->prefetch_depth > root->prefetch_depth)
+        return TESS_FAIL(TESS_ERR_ARGUMENT, "its prefetch_depth is %" PRId64 ", and the root's %d",
+                         unit->prefetch_depth, root->prefetch_depth);
+    if (unit->prefetch_depth != TESS_PREFETCH_OFF)
+        policy->prefetch_depth = either((int32_t)unit->prefetch_depth, root->prefetch_depth);
     if (!policy->strategy) policy->strategy = replicate_ranks ? TESS_HYBRID_SHARD : TESS_FULL_SHARD;
     if (tess_unit_plan_hybrid(plan) && !replicate_ranks)
         return TESS_FAIL(TESS_ERR_ARGUMENT, "a hybrid strategy needs a replicate_axis");
@@ -290,7 +295,7 @@ tess_status tess_arena_size_add(tess_arena_size *size, const tess_unit_plan *pla
     const bool local = tess_unit_plan_local(plan);
     if (demand.gather_bytes >= 0 && !demand.keeps_gathered)
         add_borrower(&size->pools[i].gather, demand.gather_bytes,
-                     local ? 1 : 1 + (int64_t)root->prefetch_depth);
+                     local ? 1 : 1 + (int64_t)plan->policy.prefetch_depth);
     if (demand.gradient_bytes >= 0 && !demand.keeps_gradient)
         add_borrower(&size->pools[i].gradient, demand.gradient_bytes, root->gradient_buffers);
     size->upload_bytes = tess_max(size->upload_bytes, demand.upload_bytes);

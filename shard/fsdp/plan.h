@@ -30,6 +30,7 @@ typedef struct tess_policy {
     tess_memory memory; /* of the shards */
     int32_t reshard_after_forward;
     int32_t sharded_in_backward;
+    int32_t prefetch_depth; /* 0: off */
 } tess_policy;
 
 typedef struct tess_wire {

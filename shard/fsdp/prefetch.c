@@ -1,11 +1,18 @@
-/* Gathering hook groups ahead of their turn, by the order of the previous pass or by explicit
- * lists. A wrong guess costs time and never a result: a phase gathers whatever it finds missing. */
+/* Gathering hook groups ahead of their turn, by the order of the previous pass, by explicit
+ * lists or by request. A wrong guess costs time and never a result: a phase gathers whatever it
+ * finds missing. */
 #include "shard/fsdp/internal.h"
 
 /* Stops counting what has been gathered ahead, which may never be asked for now. */
 static void forget_ahead(tess_fsdp *fsdp) {
-    fsdp->prefetch_turn++;
-    fsdp->groups_ahead = 0;
+    fsdp->ahead.count = 0;
+}
+
+/* The hook group's place among those ahead, or else the place that it would get. */
+static int32_t place_ahead(const tess_fsdp *fsdp, const tess_hook_group *group) {
+    int32_t place = 0;
+    while (place < fsdp->ahead.count && fsdp->ahead.items[place]->hook_group != group) place++;
+    return place;
 }
 
 void tess_prefetch_rewind(tess_fsdp *fsdp) {
@@ -14,9 +21,11 @@ void tess_prefetch_rewind(tess_fsdp *fsdp) {
 }
 
 void tess_prefetch_note(tess_fsdp *fsdp, tess_hook_group *group, tess_phase phase) {
-    const bool foreseen = group->prefetch_turn == fsdp->prefetch_turn;
-    if (foreseen) fsdp->groups_ahead--;
-    group->prefetch_turn = 0;
+    tess_units *ahead = &fsdp->ahead;
+    const int32_t place = place_ahead(fsdp, group);
+    const bool foreseen = place < ahead->count;
+    if (foreseen) ahead->count--;
+    for (int32_t i = place; i < ahead->count; i++) ahead->items[i] = ahead->items[i + 1];
 
     /* Passes that no backward ends simply start over. */
     tess_order *order = &fsdp->orders[phase];
@@ -33,22 +42,28 @@ void tess_prefetch_note(tess_fsdp *fsdp, tess_hook_group *group, tess_phase phas
     order->cursor++;
 }
 
-static tess_status prefetch_group(tess_fsdp *fsdp, tess_hook_group *group, tess_phase phase) {
-    const bool counted = group->prefetch_turn == fsdp->prefetch_turn;
-    if (group->phase != TESS_PHASE_IDLE ||
-        (!counted && fsdp->groups_ahead >= fsdp->opts.prefetch_depth))
+/* Prefetches one of the units that `group` needs. */
+static tess_status prefetch_unit(tess_fsdp *fsdp, const tess_hook_group *group, tess_unit *unit) {
+    const int32_t place = place_ahead(fsdp, group);
+    if (group->phase != TESS_PHASE_IDLE || place >= unit->plan.policy.prefetch_depth)
         return TESS_OK;
-    bool started = false;
-    for (int32_t i = 0; i < group->needs.count; i++) {
-        tess_unit *unit = group->needs.items[i];
-        if (tess_hook_group_reads(group, phase, unit)) TESS_TRY(tess_weights_gather(unit, true));
-        started = started || unit->weights.residence == TESS_GATHERING;
-    }
-    if (started && !counted) {
-        group->prefetch_turn = fsdp->prefetch_turn;
-        fsdp->groups_ahead++;
-    }
+    TESS_TRY(tess_weights_gather(unit, true));
+    if (place == fsdp->ahead.count && unit->weights.residence == TESS_GATHERING)
+        fsdp->ahead.items[fsdp->ahead.count++] = group->members.items[0];
     return TESS_OK;
+}
+
+static tess_status prefetch_group(tess_fsdp *fsdp, const tess_hook_group *group, tess_phase phase) {
+    for (int32_t i = 0; i < group->needs.count; i++)
+        if (tess_hook_group_reads(group, phase, group->needs.items[i]))
+            TESS_TRY(prefetch_unit(fsdp, group, group->needs.items[i]));
+    return TESS_OK;
+}
+
+tess_status tess_unit_prefetch(tess_unit *unit) {
+    TESS_REQUIRE(unit);
+    TESS_TRY(tess_fsdp_check_ready(unit->root, __func__));
+    return prefetch_unit(unit->root, unit->hook_group, unit);
 }
 
 tess_status tess_prefetch_after(tess_fsdp *fsdp, tess_hook_group *group, tess_phase phase) {

@@ -83,7 +83,7 @@ static tess_status scatter(tess_unit *unit, tess_stream **stream, const sum_buff
     if (tess_unit_plan_direct(plan)) return TESS_OK;
 
     if (!tess_unit_plan_local(plan) || has_all_reduce(unit))
-        TESS_TRY(tess_arena_switch(unit->root->arena, stream, TESS_QUEUE_REDUCE));
+        TESS_TRY(tess_unit_switch(unit, stream, TESS_QUEUE_REDUCE));
     /* Note [Two reductions of one unit]
      * Between micro-batches the compute stream need not have waited for the unit's previous
      * reduction, whose later stages may still be using the sum on their own streams. */
@@ -110,7 +110,7 @@ static tess_status run_hook(tess_unit *unit, tess_stream *stream, const sum_buff
 }
 
 static tess_status all_reduce(tess_unit *unit, tess_stream **stream, const sum_buffer *sum) {
-    TESS_TRY(tess_arena_switch(unit->root->arena, stream, TESS_QUEUE_REPLICATE));
+    TESS_TRY(tess_unit_switch(unit, stream, TESS_QUEUE_REPLICATE));
     const tess_collective replicate = {
         TESS_ALL_REDUCE, sum->dtype, TESS_SUM, 0, sum->data, sum->data, unit->plan.grads.shard};
     tess_status status = TESS_OK;
@@ -143,7 +143,7 @@ static tess_status deliver(const tess_unit *unit, tess_stream **stream, const su
         return convert(*stream, TESS_MEMORY_DEVICE, unit->grads.shard, TESS_F32, sum->data,
                        sum->dtype, unit->plan.grads.shard,
                        tess_grads_have(unit, TESS_GRADS_REDUCED));
-    TESS_TRY(tess_arena_switch(unit->root->arena, stream, TESS_QUEUE_OFFLOAD));
+    TESS_TRY(tess_unit_switch(unit, stream, TESS_QUEUE_OFFLOAD));
     tess_stream_range_begin(*stream, "offload", unit->name);
     const tess_status status = offload(unit, *stream, sum);
     tess_stream_range_end(*stream);
@@ -186,7 +186,7 @@ tess_status tess_grads_reduce(tess_unit *unit) {
     if (tess_grads_have(unit, TESS_GRADS_UNSHARDED))
         TESS_TRY(scatter(unit, &stream, &sum));
     else /* the unit sat out the last micro-batch, and only its all-reduce is left */
-        TESS_TRY(tess_arena_switch(unit->root->arena, &stream, TESS_QUEUE_REDUCE));
+        TESS_TRY(tess_unit_switch(unit, &stream, TESS_QUEUE_REDUCE));
 
     if (!hold_back) {
         if (has_all_reduce(unit)) TESS_TRY(all_reduce(unit, &stream, &sum));

@@ -48,7 +48,6 @@ tess_status tess_fsdp_create(tess_mesh *mesh, const char *axis, const tess_fsdp_
     tess_status status = TESS_NEW(fsdp, 1);
     if (status == TESS_OK) {
         fsdp->references = 1;
-        fsdp->prefetch_turn = 1;
         fsdp->context = tess_mesh_context(mesh);
         fsdp->mesh = tess_mesh_retain(mesh);
         status = build_root(fsdp, axis, opts);
@@ -86,6 +85,7 @@ void tess_fsdp_release(tess_fsdp **handle) {
     tess_arena_release(&fsdp->arena);
     tess_mesh_release(&fsdp->mesh);
     free((void *)fsdp->units.items);
+    free((void *)fsdp->ahead.items);
     free((void *)fsdp->params);
     free(fsdp);
 }
@@ -141,9 +141,20 @@ static tess_status reserve_own_buffers(tess_unit *unit) {
                              demand.post_forward_bytes);
 }
 
+/* Offloaded units share the arena's staging buffers, and so the streams that order their use. */
+static tess_status find_streams(tess_unit *unit) {
+    tess_arena *arena = unit->root->arena;
+    unit->streams = &arena->streams;
+    if (unit->mesh == unit->root->mesh || tess_group_size(unit->data_group) == 1 ||
+        tess_unit_plan_offloaded(&unit->plan))
+        return TESS_OK;
+    return tess_arena_streams(arena, unit->data_group, &unit->streams);
+}
+
 static tess_status plan_root(tess_fsdp *fsdp) {
     if (fsdp->prepared) return TESS_FAIL(TESS_ERR_STATE, "the root is prepared already");
     TESS_TRY(relate_units(fsdp));
+    TESS_TRY(TESS_RESERVE(fsdp->ahead.items, fsdp->ahead.capacity, fsdp->units.count));
     for (size_t i = TESS_PHASE_FORWARD; i < TESS_COUNT_OF(fsdp->orders); i++) {
         tess_order *order = &fsdp->orders[i];
         free((void *)order->groups);
@@ -154,6 +165,7 @@ static tess_status plan_root(tess_fsdp *fsdp) {
         tess_unit *unit = fsdp->units.items[i];
         TESS_TRY(tess_arena_size_add(&fsdp->arena->size, &unit->plan, &fsdp->opts, &unit->pools));
         TESS_TRY(reserve_own_buffers(unit));
+        TESS_TRY(find_streams(unit));
     }
     TESS_TRY(tess_statistics_reserve(fsdp));
     return tess_arena_allocate(fsdp->arena);

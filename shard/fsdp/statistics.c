@@ -75,7 +75,8 @@ tess_status tess_statistics_refresh(tess_unit *unit) {
     tess_arena *arena = unit->root->arena;
     tess_stream *stream = tess_unit_compute(unit);
     /* Earlier gathers may be using the old values, and the arena's upload buffer. */
-    TESS_TRY(tess_arena_follow(arena, stream, arena->streams[TESS_QUEUE_GATHER]));
+    for (const tess_streams *streams = &arena->streams; streams; streams = streams->next)
+        TESS_TRY(tess_arena_follow(arena, stream, streams->of[TESS_QUEUE_GATHER]));
     tess_stream_range_begin(stream, "statistics", NULL);
     const tess_status status = measure_all(unit, stream);
     tess_stream_range_end(stream);

@@ -203,7 +203,7 @@ tess_status tess_optim_update_matrices(const tess_optim *optim) {
     if (!optim->routes) return TESS_OK;
     tess_arena *arena = optim->roots[0]->arena;
     tess_stream *compute = tess_context_stream(optim->context);
-    tess_stream *stream = optim->matrices.travel ? arena->streams[TESS_QUEUE_GATHER] : compute;
+    tess_stream *stream = optim->matrices.travel ? arena->streams.of[TESS_QUEUE_GATHER] : compute;
     const int32_t ahead = tess_matrices_in_flight(&optim->matrices);
 
     TESS_TRY(update_shards(optim, TO_OWNER));

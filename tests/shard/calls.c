@@ -15,6 +15,7 @@ static void calls_out_of_order_name_the_unit_and_its_state(void **state) {
     tess_param *w = tess_unit_param(unit, 0);
     EXPECT_ERROR(tess_unit_pre_forward(unit), wrong, "unit 'mlp' is not prepared");
     EXPECT_ERROR(tess_unit_unshard(unit, NULL), wrong, "unit 'mlp' is not prepared");
+    EXPECT_ERROR(tess_unit_prefetch(unit), wrong, "call tess_fsdp_prepare first");
     ALL_OK(tess_fsdp_prepare(fsdp));
     ALL_ERROR(tess_fsdp_prepare(fsdp), wrong, "prepared already");
     ALL_ERROR(tess_fsdp_add_unit(fsdp, "late", NULL, 0, NULL, NULL), wrong, "prepared already");
@@ -117,6 +118,8 @@ static void a_bad_unit_is_refused_on_every_rank_and_leaves_no_trace(void **state
     expect_refusal(fsdp, good, (tess_unit_opts){.strategy = TESS_HYBRID_SHARD}, bad,
                    "needs a replicate_axis");
     expect_refusal(fsdp, good, (tess_unit_opts){.param_dtype = TESS_I8}, bad, "param_dtype");
+    expect_refusal(fsdp, good, (tess_unit_opts){.prefetch_depth = 2}, bad,
+                   "its prefetch_depth is 2, and the root's 1");
     expect_refusal(fsdp, good, (tess_unit_opts){.reserved = 1}, TESS_ERR_UNSUPPORTED, "reserved");
     expect_refusal(fsdp, good, (tess_unit_opts){.mesh = all_ranks()}, bad, "needs a shard_axis");
     expect_refusal(fsdp, plain_param("fine", SHAPE(1), NULL), (tess_unit_opts){0}, TESS_ERR_EXISTS,

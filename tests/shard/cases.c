@@ -167,6 +167,40 @@ static void f16_gradients_near_its_limit_do_not_overflow_in_their_sum(void **sta
     tess_fsdp_release(&fsdp);
 }
 
+/* The second mesh has the ranks in reverse, so two communicators run on two sets of streams. */
+static void a_hook_group_gathers_and_reduces_on_two_meshes(void **state) {
+    NEED_RANKS(2);
+    tess_mesh *reversed = NULL;
+    const tess_mesh_opts order = TESS_MESH_OPTS(.ranks = (int32_t[]){1, 0}, .rank_count = 2);
+    ALL_OK(tess_mesh_create(test_context(), &(tess_axis){"back", 2}, 1, &order, &reversed));
+    const double values[2][3] = {{1, 2, 3}, {4, 5, 6}};
+    const tess_param_spec specs[] = {plain_param("dense", SHAPE(3), values[0]),
+                                     plain_param("expert", SHAPE(3), values[1])};
+    tess_fsdp *fsdp = NULL;
+    tess_unit *layer = NULL;
+    ALL_OK(tess_fsdp_create(all_ranks(), "dp", NULL, &fsdp));
+    ALL_OK(tess_fsdp_add_unit(fsdp, "layer", &specs[0], 1, NULL, &layer));
+    const tess_unit_opts opts =
+        TESS_UNIT_OPTS(.mesh = reversed, .shard_axis = "back", .block = layer);
+    ALL_OK(tess_fsdp_add_unit(fsdp, "experts", &specs[1], 1, &opts, NULL));
+    ALL_OK(tess_fsdp_prepare(fsdp));
+    EXPECT_OK(tess_unit_prefetch(tess_fsdp_unit(fsdp, 1)));
+    run_forward(layer);
+    EXPECT_OK(tess_unit_reshard(layer));
+    EXPECT_OK(tess_unit_pre_backward(layer));
+    for (int i = 0; i < 2; i++) {
+        tess_view view;
+        if (EXPECT_OK(tess_param_value(param_named(fsdp, specs[i].name), &view)))
+            expect_tensor(&view.local, values[i]);
+        give_grad(param_named(fsdp, specs[i].name), VALUES(2 * test_rank(), i, 4));
+    }
+    EXPECT_OK(tess_unit_post_backward(layer));
+    EXPECT_OK(tess_fsdp_end_backward(fsdp));
+    for (int i = 0; i < 2; i++) expect_grad(param_named(fsdp, specs[i].name), VALUES(1, i, 4));
+    tess_fsdp_release(&fsdp);
+    tess_mesh_release(&reversed);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         RANK_TEST(a_parameter_unused_on_one_rank_averages_with_zeros),
@@ -177,6 +211,7 @@ int main(void) {
         RANK_TEST(held_back_gradients_are_reduced_though_their_unit_sits_out),
         RANK_TEST(the_divisor_can_be_chosen_until_the_reduction),
         RANK_TEST(f16_gradients_near_its_limit_do_not_overflow_in_their_sum),
+        RANK_TEST(a_hook_group_gathers_and_reduces_on_two_meshes),
     };
     return RUN_RANK_TESTS(tests);
 }

@@ -153,12 +153,79 @@ static void members_of_a_hook_group_never_wait_for_each_others_buffers(void **st
     }
 }
 
-static void a_prefetch_follows_the_earlier_gathers_of_every_slot(void **state) {
-    const trace *t = steady_step(CONFIG([STRATEGY] = TESS_FULL_SHARD, [EXPERTS] = 1, [DEPTH] = 1));
-    EXPECT(trace_count(t, "prefetch experts?") == 2 * LAYERS);
-    for (int32_t i = 1; i < trace_count(t, "all-gather *"); i++)
-        EXPECT(
-            trace_follows(trace_find(t, i, "all-gather *"), trace_find(t, i - 1, "all-gather *")));
+static void units_on_their_own_mesh_do_not_queue_behind_the_others(void **state) {
+    const trace *t = steady_step(CONFIG([STRATEGY] = TESS_HYBRID_SHARD, [EXPERTS] = 1));
+    static const char *const kinds[] = {"all-gather", "reduce-scatter"};
+    for (int k = 0; k < 2; k++) {
+        const trace_op *dense = trace_find(t, 0, "%s layer1", kinds[k]);
+        const trace_op *experts = trace_find(t, 0, "%s experts1", kinds[k]);
+        EXPECT(!trace_follows(dense, experts) && !trace_follows(experts, dense));
+        EXPECT(experts->stream == trace_find(t, 0, "%s experts2", kinds[k])->stream);
+    }
+}
+
+static void work_on_the_dense_weights_hides_the_gather_of_the_experts(void **state) {
+    toy *model =
+        toy_create(test_context(), CONFIG([STRATEGY] = TESS_FULL_SHARD, [EXPERTS] = 1), NULL);
+    trace *t = trace_start(test_context());
+    EXPECT_OK(tess_unit_pre_forward(model->layers[0]));
+    for (int experts = 0; experts < 2; experts++) {
+        tess_view view;
+        EXPECT_OK(tess_param_value(model->params[experts ? EXPERT_A : DENSE_A], &view));
+        tess_stream_range_begin(model->stream, "work", NULL);
+        tess_stream_range_end(model->stream);
+    }
+    EXPECT_OK(tess_unit_post_forward(model->layers[0]));
+    trace_stop(t);
+    const trace_op *gather = trace_find(t, 0, "all-gather experts0");
+    EXPECT(!trace_follows(trace_find(t, 0, "work -"), gather));
+    EXPECT(trace_follows(trace_find(t, 1, "work -"), gather));
+    toy_release(model);
+}
+
+static void a_unit_may_be_prefetched_less_far_and_then_takes_fewer_buffers(void **state) {
+    for (int choice = 0; choice < 2; choice++) {
+        const trace *t = steady_step(CONFIG([STRATEGY] = TESS_FULL_SHARD, [EXPERTS] = 1,
+                                            [DEPTH] = choice, [EXPERT_DEPTH] = 1));
+        static const char *const members[] = {"layer", "experts"};
+        for (int m = 0; m < 2; m++) {
+            const int depth = 1 + choice - m;
+            const trace_op *gather = trace_find(t, 0, "all-gather %s3", members[m]);
+            for (int l = 0; l < 3; l++) {
+                EXPECT(trace_follows(gather, trace_find(t, 0, "forward layer%d", l)) ==
+                       (3 - l > depth));
+                EXPECT((gather->buffer ==
+                        trace_find(t, 0, "all-gather %s%d", members[m], l)->buffer) ==
+                       ((3 - l) % (depth + 1) == 0));
+            }
+        }
+    }
+}
+
+static void one_member_of_a_hook_group_can_be_prefetched_alone(void **state) {
+    const trace *t =
+        steady_step(CONFIG([STRATEGY] = TESS_FULL_SHARD, [EXPERTS] = 1, [EXPLICIT_PREFETCH] = 3));
+    const trace_op *before = trace_find(t, 0, "forward layer1");
+    EXPECT(!trace_follows(trace_find(t, 0, "all-gather layer2"), before));
+    EXPECT(trace_follows(trace_find(t, 0, "all-gather experts2"), before));
+    EXPECT(trace_count(t, "all-gather layer2") == 2);
+}
+
+static void a_root_prefetches_for_another_within_the_depth(void **state) {
+    const toy_config config = CONFIG([STRATEGY] = TESS_FULL_SHARD);
+    toy *first = toy_create(test_context(), config, NULL);
+    toy *second = toy_create(test_context(), config, first);
+    trace *t = trace_start(test_context());
+    EXPECT_OK(tess_unit_pre_forward(first->layers[3]));
+    for (int l = 0; l < 2; l++) EXPECT_OK(tess_unit_prefetch(second->layers[l]));
+    EXPECT_OK(tess_unit_post_forward(first->layers[3]));
+    run_forward(second->layers[0]);
+    trace_stop(t);
+    EXPECT(trace_count(t, "all-gather layer0") == 1 && trace_count(t, "all-gather layer1") == 0);
+    EXPECT(
+        !trace_follows(trace_find(t, 0, "all-gather layer0"), trace_find(t, 0, "forward layer3")));
+    toy_release(first);
+    toy_release(second);
 }
 
 static void only_the_last_backward_waits_for_every_slot(void **state) {
@@ -304,7 +371,11 @@ int main(void) {
         RANK_TEST(explicit_lists_replace_the_recorded_order_within_the_depth),
         RANK_TEST(recomputing_a_hook_group_gathers_nothing_twice),
         RANK_TEST(members_of_a_hook_group_never_wait_for_each_others_buffers),
-        RANK_TEST(a_prefetch_follows_the_earlier_gathers_of_every_slot),
+        RANK_TEST(units_on_their_own_mesh_do_not_queue_behind_the_others),
+        RANK_TEST(work_on_the_dense_weights_hides_the_gather_of_the_experts),
+        RANK_TEST(a_unit_may_be_prefetched_less_far_and_then_takes_fewer_buffers),
+        RANK_TEST(one_member_of_a_hook_group_can_be_prefetched_alone),
+        RANK_TEST(a_root_prefetches_for_another_within_the_depth),
         RANK_TEST(only_the_last_backward_waits_for_every_slot),
         RANK_TEST(a_units_next_reduction_follows_its_last_without_the_join),
         RANK_TEST(shards_change_only_after_a_prefetch_that_was_never_used),

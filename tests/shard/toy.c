@@ -78,13 +78,16 @@ static void add_experts(toy *model, int layer) {
         specs[i] =
             (tess_param_spec)TESS_PARAM_SPEC(.name = numbered("p", first + i), .param = tensors[i]);
     }
+    const int64_t depth = !chosen(model, EXPERT_DEPTH) ? 0
+                          : chosen(model, DEPTH) == 1  ? 1
+                                                       : TESS_PREFETCH_OFF;
     const tess_unit_opts opts =
         TESS_UNIT_OPTS(.strategy =
                            chosen(model, EXPERTS) == 2 ? TESS_HYBRID_SHARD : TESS_FULL_SHARD,
                        .reshard_after_forward = TESS_RESHARD_YES,
                        .extension = tess_extension_dtensor(), .mesh = model->expert_mesh,
                        .replicate_axis = "replicate", .shard_axis = "copies",
-                       .block = model->layers[layer]);
+                       .prefetch_depth = depth, .block = model->layers[layer]);
     tess_unit *unit = NULL;
     ALL_OK(tess_fsdp_add_unit(model->fsdp, numbered("experts", layer), specs, 2, &opts, &unit));
     EXPECT_OK(tess_fsdp_set_grad_divisor(model->fsdp, unit, tess_context_size(model->context)));
@@ -142,6 +145,8 @@ static void apply_settings(toy *model) {
         EXPECT_OK(tess_fsdp_set_all_reduce_hook(model->fsdp, NULL, double_gradients, model,
                                                 model->hook_stream));
     if (chosen(model, FORCED_SUM)) EXPECT_OK(tess_fsdp_set_grad_divisor(model->fsdp, NULL, 1));
+    for (int l = 0; l < LAYERS && chosen(model, EXPLICIT_PREFETCH) == 3; l++)
+        EXPECT_OK(tess_unit_set_prefetch(model->layers[l], TESS_PASS_FORWARD, model->layers, 0));
     if (chosen(model, EXPLICIT_PREFETCH) != 1) return;
     /* These lists skip a layer, so that they cannot be mistaken for the recorded order. */
     for (int l = 0; l < LAYERS; l++) {
@@ -260,6 +265,8 @@ typedef tess_status (*phase_call)(tess_unit *unit);
 
 static void run_layer(const toy *model, int l, phase_call open, phase_call close) {
     EXPECT_OK(open(model->layers[l]));
+    if (chosen(model, EXPLICIT_PREFETCH) == 3 && l + 1 < LAYERS)
+        EXPECT_OK(tess_unit_prefetch(model->layers[l + 1]));
     forward_layer(model, l);
     EXPECT_OK(close(model->layers[l]));
 }

@@ -18,11 +18,12 @@ typedef enum toy_factor {
     DEFER_JOIN,
     DEPTH,             /* 1, 2 or off */
     BACKWARD_PREFETCH, /* a tess_backward_prefetch */
-    EXPLICIT_PREFETCH, /* no, by lists, or by tess_unit_unshard */
+    EXPLICIT_PREFETCH, /* no, by lists, by tess_unit_unshard, or the dense weights alone */
     NESTED,            /* the others run inside "embed" */
     RECOMPUTE,         /* no, inside the backward phase, or just before it */
     HOOK,              /* that doubles the gradients: none, on the library's stream, on its own */
     EXPERTS,           /* none, fully sharded, or hybrid with two replicas where possible */
+    EXPERT_DEPTH,      /* the root's, or one less */
     FORCED_SUM,
     SHARDED_IN_BACKWARD, /* of "embed" */
     NORM,                /* p is 2, infinity or 1.5 */

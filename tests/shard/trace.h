@@ -4,7 +4,7 @@
 
 #include "dtensor/runtime/runtime.h"
 
-enum { TRACE_STREAMS = 8, TRACE_EVENTS = 64, TRACE_OPS = 1024 };
+enum { TRACE_STREAMS = 12, TRACE_EVENTS = 64, TRACE_OPS = 1024 };
 
 /* For each stream, how many of its operations lie before a point. */
 typedef struct trace_clock {

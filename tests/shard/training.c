@@ -14,11 +14,12 @@ static const int choices[FACTORS] = {[STRATEGY] = 6,
                                      [DEFER_JOIN] = 2,
                                      [DEPTH] = 3,
                                      [BACKWARD_PREFETCH] = 3,
-                                     [EXPLICIT_PREFETCH] = 3,
+                                     [EXPLICIT_PREFETCH] = 4,
                                      [NESTED] = 2,
                                      [RECOMPUTE] = 3,
                                      [HOOK] = 3,
                                      [EXPERTS] = 3,
+                                     [EXPERT_DEPTH] = 2,
                                      [FORCED_SUM] = 2,
                                      [SHARDED_IN_BACKWARD] = 2,
                                      [NORM] = 3,
@@ -123,8 +124,9 @@ static void hybrid_experts_train_beside_hybrid_and_other_dense_weights(void **st
 static void delayed_streams_give_the_bits_of_inline_ones(void **state) {
     NEED_CPU();
     NEED_RANKS(4);
-    static const char *const streams[] = {"compute",    "all-gather", "reduce-scatter",
-                                          "all-reduce", "offload",    "hook"};
+    static const char *const streams[] = {"compute",      "all-gather",  "reduce-scatter",
+                                          "all-reduce",   "offload",     "hook",
+                                          "all-gather 2", "all-reduce 2"};
     static const toy_config configs[] = {{{[STRATEGY] = TESS_HYBRID_SHARD,
                                            [OFFLOAD] = 1,
                                            [ACCUMULATION] = 1,
@@ -138,7 +140,13 @@ static void delayed_streams_give_the_bits_of_inline_ones(void **state) {
                                            [EXPERTS] = 1,
                                            [RESHARD] = 3,
                                            [DEPTH] = 1,
-                                           [EXPLICIT_PREFETCH] = 1}}};
+                                           [EXPLICIT_PREFETCH] = 1}},
+                                         {{[STRATEGY] = TESS_HYBRID_SHARD,
+                                           [ACCUMULATION] = 1,
+                                           [DEFER_JOIN] = 1,
+                                           [PRECISION] = 2,
+                                           [EXPERTS] = 2,
+                                           [EXPLICIT_PREFETCH] = 3}}};
     uint64_t digests[TESS_COUNT_OF(configs)];
     tess_context *context = context_with(TESS_STREAMS_INLINE, NULL, 0);
     for (size_t i = 0; i < TESS_COUNT_OF(configs); i++) digests[i] = train(context, configs[i]);
