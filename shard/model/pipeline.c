@@ -32,10 +32,11 @@ static tess_status follow(tess_model *m, tess_stream *follower, tess_stream *lea
     return tess_stream_wait(follower, m->pipe.turn);
 }
 
+/* Where streams run inline, this is where the rank waits. */
 static tess_status run_batch(tess_model *m, int32_t count) {
-    tess_stream_range_begin(m->pipe.stream, "bubble", NULL);
+    tess_stream_range_begin(m->stream, "bubble", NULL);
     const tess_status status = tess_group_run(m->pp_group, m->pipe.stream, m->pipe.batch, count);
-    tess_stream_range_end(m->pipe.stream);
+    tess_stream_range_end(m->stream);
     return status;
 }
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # What `./run bench` runs. Each benchmark prints Markdown tables; run them on an idle machine.
-#     run.sh BUILD_FOLDER [train | chat | checkpoint | collectives | overhead | overlap] [ARGUMENT...]
+#     run.sh BUILD_FOLDER [train | chat | checkpoint | collectives | overhead | overlap | bubble] [ARGUMENT...]
 set -euo pipefail
 here=$(dirname "$0")
 build=$(realpath "$1")
@@ -35,8 +35,18 @@ bench_overlap() {
     "$here/overlap.sh" "$build" "$model" "$@"
 }
 
+bench_bubble() {
+    local ranks batches stages
+    printf '| pp | micro-batches | interleave | bubble | theory |\n| ---: | ---: | ---: | ---: | ---: |\n'
+    for shape in "2 4 1" "2 4 2" "4 8 1" "4 8 2" "4 16 1"; do
+        read -r ranks batches stages <<<"$shape"
+        TESSERA_TRACE=$build/bubble.json mpirun -n "$ranks" "$build/tests/bin/bench_bubble" \
+            --micro-batches "$batches" --interleave "$stages" "$@"
+    done
+}
+
 if [ $# -eq 0 ]; then
-    for name in train chat checkpoint collectives overhead overlap; do
+    for name in train chat checkpoint collectives overhead overlap bubble; do
         printf '\n## %s\n\n' "$name"
         "bench_$name"
     done

@@ -81,11 +81,11 @@ static void *recorded(const network *n, const char *kind, const char *name, tess
     char key[128];
     snprintf(key, sizeof key, "model/%s.%s%s", n->name, kind, name);
     tess_reader *reader = NULL;
-    ALL_OK(tess_reader_create(recording(), NULL, &reader));
+    EXPECT_OK(tess_reader_create(recording(), NULL, &reader));
     const tess_stored_tensor *tensor = tess_reader_find(reader, key);
     const int64_t numel = tensor ? tess_shape_numel(&tensor->shape) : 0;
     void *data = test_host(numel * tess_dtype_bytes(dtype));
-    ALL_OK(tess_reader_read_range(reader, key, dtype, 0, numel, data));
+    EXPECT_OK(tess_reader_read_range(reader, key, dtype, 0, numel, data));
     tess_reader_release(&reader);
     return data;
 }
@@ -99,7 +99,9 @@ static void load(const network *n, tess_mesh *mesh, tess_model *model) {
     tess_state_dict *state = NULL;
     ALL_OK(tess_state_dict_create(test_context(), NULL, &state));
     ALL_OK(tess_fsdp_get_state_dict(tess_model_fsdp(model), state));
-    if (n->layers[0].opts == &wte) ALL_OK(tess_state_dict_remove(state, "model/lm_head.weight"));
+    tess_param *tied = NULL;
+    if (tess_fsdp_find_param(tess_model_fsdp(model), "lm_head.weight", &tied) == TESS_OK)
+        EXPECT_OK(tess_state_dict_remove(state, "model/lm_head.weight"));
     ALL_OK(tess_checkpoint_load(mesh, state, recording(), &opts, NULL));
     tess_state_dict_release(&state);
 }
@@ -107,7 +109,7 @@ static void load(const network *n, tess_mesh *mesh, tess_model *model) {
 /* Relative to the whole gradient's largest element. */
 static void expect_gradient(const network *n, tess_param *param, double tolerance) {
     const tess_sharded_tensor *grad = NULL;
-    ALL_OK(tess_param_grad_shard(param, &grad));
+    if (!EXPECT_OK(tess_param_grad_shard(param, &grad))) return;
     const float *expected = recorded(n, "grad.", tess_param_name(param), TESS_F32);
     float *found = recorded(n, "grad.", tess_param_name(param), TESS_F32);
     const tess_box whole = tess_box_whole(&grad->shape);
@@ -152,11 +154,10 @@ static tess_batch batch_of(const network *n, const tess_model *model, int64_t *f
     return batch;
 }
 
-static void follow_recording(const network *n, int64_t tp, tess_model_opts opts) {
+static void follow_recording(const network *n, tess_mesh *mesh, tess_model_opts opts) {
     const double tolerance = opts.dtype == TESS_BF16 ? 0.1 : 2e-5;
     opts.documents = n->layers[0].opts == &wte;
     opts.input_width = opts.documents ? 0 : PATCH;
-    tess_mesh *mesh = test_mesh(test_size() / tp, tp);
     tess_model *model = NULL;
     ALL_OK(tess_model_create(mesh, n->layers, n->count, &opts, &model));
     load(n, mesh, model);
@@ -194,8 +195,30 @@ static void models_follow_pytorch_on_every_mesh(void **state) {
     for (int64_t tp = 1; tp <= test_size(); tp++) {
         for (int i = 0; test_size() % tp == 0 && i < 2 * COUNT(options); i++) {
             if (options[i / 2].exact && HEADS % tp) continue;
-            follow_recording(&networks[i % 2], tp, options[i / 2]);
+            follow_recording(&networks[i % 2], test_mesh(test_size() / tp, tp), options[i / 2]);
         }
+    }
+}
+
+/* The axes may come in any order. */
+static void models_follow_pytorch_in_stages_and_with_split_samples(void **state) {
+    const network networks[] = {gpt2(), vit()};
+    const int64_t size = test_size(), half = size % 2 ? size : 2;
+    const int64_t meshes[][4] = {{half, size / half, 1, 1},
+                                 {half, 1, size / half, 1},
+                                 {1, 1, half, size / half},
+                                 {half, 1, 1, size / half}};
+    for (int i = 0; size > 1 && i < 2 * COUNT(meshes); i++) {
+        const int64_t *sizes = meshes[i / 2];
+        const tess_axis axes[] = {
+            {"dp", sizes[1]}, {"tp", sizes[3]}, {"pp", sizes[0]}, {"cp", sizes[2]}};
+        const tess_model_opts opts = TESS_MODEL_OPTS(
+            SAMPLES, LENGTH, 1 + i % 4, .sequence_parallel = i >= 4, .recompute = i % 3 == 0,
+            .pp_reshard = i / 2 % 2, .interleave = i % 2 && sizes[0] == 2 ? 2 : 1);
+        tess_mesh *mesh = NULL;
+        ALL_OK(tess_mesh_create(test_context(), axes, COUNT(axes), NULL, &mesh));
+        follow_recording(&networks[i % 2], mesh, opts);
+        tess_mesh_release(&mesh);
     }
 }
 
@@ -426,6 +449,7 @@ static void bad_batches_are_refused(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         RANK_TEST(models_follow_pytorch_on_every_mesh),
+        RANK_TEST(models_follow_pytorch_in_stages_and_with_split_samples),
         RANK_TEST(first_values_and_short_batches_do_not_depend_on_the_plan),
         RANK_TEST(exact_mode_keeps_every_bit),
         RANK_TEST(uneven_models_have_no_misaligned_product),

@@ -26,3 +26,4 @@ tess_add_suite(fsdp_faults SOURCES faults.c LIBRARIES tess_shard_tests tess_allo
 tess_add_suite(fsdp_schedule SOURCES schedule.c trace.c LIBRARIES tess_shard_tests)
 tess_add_test(fsdp_schedule.4 RANKS 4 LABELS threads ENV TESSERA_STREAMS=threads
               COMMAND $<TARGET_FILE:test_fsdp_schedule>)
+tess_add_suite(pipeline SOURCES pipeline.c RANKS 1)
