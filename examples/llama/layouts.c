@@ -41,7 +41,10 @@ static tess_status measure(const search *s, const llama_options *o, layout *l) {
     *l = (layout){flags_of(o), .number = s->count};
     llama_network network = {0};
     tess_status status = llama_network_create(&network, s->config, o);
-    for (int64_t i = 0; i < o->pp * o->tp && status == TESS_OK && fits(s, l); i++) {
+    /* Where the KV heads are cut evenly, the first TP rank holds the most. */
+    const int64_t kv_heads = s->config->kv_heads,
+                  stride = kv_heads % o->tp && o->tp % kv_heads ? 1 : o->tp;
+    for (int64_t i = 0; i < o->pp * o->tp && status == TESS_OK && fits(s, l); i += stride) {
         llama_estimate e = {0};
         status = llama_estimate_rank(o, &network, i / o->tp * (o->gpus / o->pp) + i % o->tp, &e);
         int64_t traffic = 0;

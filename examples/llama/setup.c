@@ -98,29 +98,17 @@ static tess_status create_mesh(llama_trainer *t) {
     return tess_mesh_create(t->context, axes, axis_count, NULL, &t->mesh);
 }
 
-static tess_status check_memory(const llama_trainer *t, const llama_network *network) {
-    llama_estimate e = {0};
-    TRY(tess_group_agree(
-        t->everyone, llama_estimate_rank(t->options, network, tess_context_rank(t->context), &e)));
-    return tess_error_wrap(
-        tess_memory_check(t->context, e.bytes[LLAMA_DEVICE_BYTES],
-                          e.bytes[LLAMA_HOST_BYTES] + e.bytes[LLAMA_STAGING_BYTES]),
-        "the model does not fit (see --plan)");
-}
-
 static tess_status build_model(llama_trainer *t, llama_network *network) {
     const llama_options *o = t->options;
     TRY(tess_group_agree(t->everyone, llama_network_create(network, &t->config, o)));
     network->opts.documents |=
         llama_data_has(&t->data, LLAMA_STARTS) || llama_data_has(&t->val_data, LLAMA_STARTS);
-    tess_status status = check_memory(t, network);
-    if (status == TESS_ERR_MEMORY && o->pp > 1 && !o->pp_reshard) {
-        network->opts.pp_reshard = true;
-        status = check_memory(t, network);
-        if (status == TESS_OK)
-            llama_warn(t, "whole stages do not fit: running as with --pp-reshard");
-    }
-    TRY(status);
+    llama_estimate e = {0};
+    TRY(tess_group_agree(t->everyone,
+                         llama_estimate_rank(o, network, tess_context_rank(t->context), &e)));
+    const int64_t host = e.bytes[LLAMA_HOST_BYTES] + e.bytes[LLAMA_STAGING_BYTES];
+    TRY(tess_error_wrap(tess_memory_check(t->context, e.bytes[LLAMA_DEVICE_BYTES], host),
+                        "the model does not fit (see --plan)"));
     TRY(tess_model_create(t->mesh, network->layers, network->count, &network->opts, &t->model));
     tess_model_info info = TESS_MODEL_INFO;
     tess_model_describe(t->model, &info);
@@ -147,6 +135,24 @@ static tess_status create_optimizer(llama_trainer *t) {
     return tess_optim_create(tess_model_fsdp(t->model), groups, count, &opts, &t->optim);
 }
 
+static tess_status create_both(llama_trainer *t) {
+    TRY(create_model(t));
+    return create_optimizer(t);
+}
+
+/* A GPU tells whether whole stages fit only by refusing them. */
+static tess_status create_what_fits(llama_trainer *t, llama_options *o) {
+    const tess_status status = create_both(t);
+    if (status != TESS_ERR_MEMORY || o->pp == 1 || o->pp_reshard) return status;
+    tess_model_release(&t->model);
+    free(t->batch.inputs);
+    t->batch.inputs = NULL;
+    o->pp_reshard = true;
+    TRY(create_both(t));
+    llama_warn(t, "whole stages do not fit: running as with --pp-reshard");
+    return TESS_OK;
+}
+
 tess_status llama_trainer_create(llama_trainer *t, tess_context *context, llama_options *options) {
     *t = (llama_trainer){options, context, tess_context_group(context), .saving_step = -1,
                          .saved_step = -1};
@@ -159,8 +165,7 @@ tess_status llama_trainer_create(llama_trainer *t, tess_context *context, llama_
     TRY(tess_group_agree(t->everyone, read_inputs(t)));
     TRY(llama_settings_agree_on_data(t));
 
-    TRY(create_model(t));
-    TRY(create_optimizer(t));
+    TRY(create_what_fits(t, options));
     if (!t->resumed || options->lora) TRY(llama_weights_init(t));
     TRY(llama_lora_init(t));
     TRY(llama_checkpoints_open(t));

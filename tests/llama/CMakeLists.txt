@@ -43,6 +43,8 @@ add_trainer_suite(parity core single meshes features families
                   standin meshes features families)
 set_property(TEST llama_parity.family_meshes APPEND PROPERTY LABELS slow)
 add_trainer_suite(lora core all)
+add_trainer_suite(axes core round_trip matrix search rules standin tight)
+set_property(TEST llama_axes.rules APPEND PROPERTY LABELS slow)
 add_trainer_suite(resume core round_trip matrix rules standin round_trip)
 add_trainer_suite(runs core history matrix cluster standin history)
 add_trainer_suite(mishaps matrix soak)
@@ -60,7 +62,8 @@ if(TARGET tessera-llama-standin)
   set_property(TEST llama_parity.features.standin APPEND PROPERTY LABELS matrix)
   set_property(TEST llama_parity.families.standin llama_exact.few.standin
                APPEND PROPERTY LABELS slow)
-  set_property(TEST llama_float8.round_trip.standin APPEND PROPERTY LABELS slow)
+  set_property(TEST llama_float8.round_trip.standin llama_axes.tight.standin
+               APPEND PROPERTY LABELS slow)
   set_property(TEST llama_float8.round_trip.standin APPEND PROPERTY ENVIRONMENT STANDIN_SM=89)
 endif()
 

@@ -77,14 +77,18 @@ static job draw_job(int number) {
 
 static const char *draw_mesh(job j, int most_ranks) {
     static const char *const strategies[] = {"full-shard", "shard-grad-op", "no-shard"};
-    int tp, dp, replicate;
+    int tp, dp, replicate, pp, ranks;
     do {
         tp = draw(1, j.kv_heads);
         dp = draw(1, 5);
         replicate = draw(0, 2) ? 1 : draw(2, 5);
-    } while (j.kv_heads % tp || tp * dp * replicate > most_ranks || tp * dp * replicate == 1);
+        pp = draw(0, 2) ? 1 : draw(2, 4);
+        ranks = pp * replicate * dp * tp;
+    } while (j.kv_heads % tp || ranks > most_ranks || ranks == 1);
     setenv("TESSERA_THREADS", text_of("%d", draw(1, 3)), 1);
-    const char *flags = text_of("--replicate %d --dp %d --tp %d", replicate, dp, tp);
+    const char *flags = text_of("--pp %d --replicate %d --dp %d --tp %d", pp, replicate, dp, tp);
+    if (pp > 1) flags = text_of("%s %s", flags, sometimes("--pp-reshard"));
+    if (pp == 2) flags = text_of("%s --interleave %d", flags, draw(1, 2));
     flags = text_of("%s --accumulate %d", flags, draw(0, 1) ? 1 : draw(1, j.batch));
     flags = text_of("%s --strategy %s", flags, strategies[draw(0, 2)]);
     flags = text_of("%s %s", flags, draw(0, 1) ? "--sequence-parallel" : "");

@@ -2,6 +2,7 @@
  * device allocation. */
 #include "internal.h"
 
+#include <limits.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -70,7 +71,8 @@ static char *carve(size_t bytes) {
         start = (*link)->start + footprint((*link)->bytes);
     }
     const size_t end = (size_t)(start - arena) + footprint(bytes);
-    if (end > STANDIN_DEVICE_BYTES) return NULL;
+    if (end > STANDIN_DEVICE_BYTES || (long)end > standin_setting("STANDIN_MEMORY", LONG_MAX))
+        return NULL;
     add_block(link, start, bytes);
     standin_arena_grow(end);
     standin_memory_open();
