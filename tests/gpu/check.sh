@@ -195,6 +195,7 @@ one_rank_checks() {
 parity_checks() {
     trainer "parity 1x1" 60 llama_parity single
     trainer "parity of the families" 80 llama_parity families
+    trainer "parity of experts" 40 llama_parity experts
 }
 
 layer_checks() {
@@ -232,6 +233,7 @@ nccl_trainer_checks() {
     trainer "NCCL checkpoint round trip" 120 llama_resume round_trip
     trainer "NCCL fp8 round trip" 60 llama_float8 round_trip
     trainer "NCCL masks and documents" 60 llama_datasets masks
+    trainer "NCCL experts" 60 llama_parity expert_mesh
     trainer "NCCL exact mode" 200 llama_exact few
 }
 

@@ -38,10 +38,12 @@ function(add_trainer_suite name)
   endif()
 endfunction()
 
-add_trainer_suite(parity core single meshes features families
-                  matrix all_meshes all_features family_mesh family_meshes
-                  standin meshes features families)
-set_property(TEST llama_parity.family_meshes APPEND PROPERTY LABELS slow)
+add_trainer_suite(parity core single meshes features families experts expert_mesh
+                  matrix all_meshes all_features family_mesh family_meshes expert_meshes
+                  standin meshes features families experts expert_mesh)
+set_property(TEST llama_parity.family_meshes llama_parity.expert_meshes APPEND PROPERTY LABELS slow)
+add_trainer_suite(experts matrix round_trip rules)
+set_property(TEST llama_experts.round_trip llama_experts.rules APPEND PROPERTY LABELS slow)
 add_trainer_suite(lora core all)
 add_trainer_suite(axes core round_trip matrix search rules standin tight)
 set_property(TEST llama_axes.rules APPEND PROPERTY LABELS slow)
@@ -64,6 +66,8 @@ if(TARGET tessera-llama-standin)
                APPEND PROPERTY LABELS slow)
   set_property(TEST llama_float8.round_trip.standin llama_axes.tight.standin
                APPEND PROPERTY LABELS slow)
+  set_property(TEST llama_parity.experts.standin llama_parity.expert_mesh.standin
+               APPEND PROPERTY LABELS slow)
   set_property(TEST llama_float8.round_trip.standin APPEND PROPERTY ENVIRONMENT STANDIN_SM=89)
 endif()
 
@@ -71,6 +75,10 @@ tess_add_test(llama_from_pytorch LABELS python
               COMMAND sh -c [[test -n "$TESSERA_PYTHON" || exit 77 && "$TESSERA_PYTHON" "$@"]] sh
               ${CMAKE_CURRENT_SOURCE_DIR}/from_pytorch.py $<TARGET_FILE:tessera-llama>
               ${MPIEXEC_EXECUTABLE})
+tess_add_test(llama_to_transformers LABELS python
+              COMMAND sh -c [[test -n "$TESSERA_PYTHON" || exit 77 && "$TESSERA_PYTHON" "$@"]] sh
+              ${CMAKE_CURRENT_SOURCE_DIR}/to_transformers.py $<TARGET_FILE:tessera-llama>
+              $<TARGET_FILE:tessera_tool> ${MPIEXEC_EXECUTABLE})
 tess_add_test(llama_exact_error LABELS python
               COMMAND sh -c [[test -n "$TESSERA_PYTHON" || exit 77 && "$TESSERA_PYTHON" "$@"]] sh
               ${PROJECT_SOURCE_DIR}/tests/oracle/exact_error.py $<TARGET_FILE:tessera-llama>)

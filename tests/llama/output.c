@@ -141,6 +141,8 @@ static void the_plan_matches_runs_with_every_option(void **state) {
         UNEVEN
         "--seq 33 --tp 3 --model families/olmo2 --data families/olmo2/tokens.bin --recompute");
     expect_plan_holds(UNEVEN "--seq 33 --dp 3 --storage flat --prefetch 2");
+    expect_plan_holds("--model families/qwen3_moe --data families/qwen3_moe/tokens.bin --steps 3 "
+                      "--seq 33 --dp 2 --ep 2 --tp 2 --sequence-parallel --recompute");
     expect_plan_holds(UNEVEN "--seq 33 --tp 3 --sequence-parallel --recompute --accumulate 3");
     expect_plan_holds(TINY "--seq 33 --tp 2 --recompute --offload");
     expect_plan_holds(UNEVEN "--seq 9 --replicate 2 --dp 2 --batch 8 --accumulate 2 --offload");

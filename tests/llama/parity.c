@@ -50,6 +50,8 @@ static run replay(const char *name, const char *flags) {
     if (bf16) expect_bf16_rounding(&r, name);
     expect_series(&r, recording, "grad_norm", 0, bf16 || muon ? 2e-2 : 1e-3);
     if (json_object_get(recording, "val_loss")) expect_series(&r, recording, "val_loss", 1e-4, 0);
+    if (json_object_get(recording, "imbalance"))
+        expect_series(&r, recording, "imbalance", bf16 ? 0.2 : 1e-6, 0);
     const int steps = (int)json_array_size(r.lines);
     for (int step = 3; step <= steps; step++) assert_true(figure(&r, step, "allocations") == 0);
     return r;
@@ -115,6 +117,43 @@ static void every_family_follows_transformers_on_more_meshes(void **state) {
         replay(families[i], "--dp 2 --tp 2 --sequence-parallel --accumulate 2");
         replay(families[i], "--tp 7 --recompute");
     }
+}
+
+static void experts_follow_transformers(void **state) {
+    replay("mixtral-balanced", "");
+    replay("qwen3_moe-balanced", "--recompute --val-every 1");
+    replay("qwen3_moe-renormalised", "");
+    replay("mixtral-bf16", "");
+    replay("mixtral-muon", "");
+    replay("mixtral-lora", "");
+}
+
+static void experts_follow_transformers_across_ranks(void **state) {
+    replay("mixtral-balanced", "--dp 2 --ep 2");
+    replay("qwen3_moe", "--dp 2 --ep 2 --tp 2 --sequence-parallel --recompute --accumulate 2");
+}
+
+static void experts_follow_transformers_on_more_meshes(void **state) {
+    replay("mixtral", "--tp 2");
+    replay("mixtral", "--dp 2 --ep 2 --storage flat");
+    replay("mixtral-one-token", "--dp 2 --ep 2");
+    replay("mixtral-bf16", "--dp 2 --ep 2 --tp 2 --sequence-parallel");
+    replay("mixtral", "--dp 6 --ep 6");
+    replay("mixtral-muon", "--dp 4 --ep 2");
+    replay("mixtral-lora", "--dp 2 --ep 2 --tp 2");
+    replay("mixtral-balanced", "--dp 2 --ep 2 --cp 2");
+    replay("qwen3_moe", "--pp 2 --dp 2 --ep 2 --accumulate 3 --recompute");
+    replay("qwen3_moe", "--dp 3 --ep 3");
+    replay("qwen3_moe", "--dp 2 --offload");
+    replay("qwen3_moe-balanced", "--tp 7 --sequence-parallel --val-every 1");
+    replay("mixtral-balanced", "--dp 4 --ep 2 --tp 2");
+    replay("mixtral-balanced", "--replicate 2 --dp 2 --ep 2 --recompute");
+    setenv("TESSERA_STREAMS", "delayed", 1);
+    setenv("TESSERA_CHECK", "1", 1);
+    replay("mixtral-balanced", "--dp 2 --ep 2 --tp 2 --sequence-parallel --recompute");
+    replay("qwen3_moe", "--dp 4 --ep 2 --accumulate 2 --prefetch 2");
+    unsetenv("TESSERA_STREAMS");
+    unsetenv("TESSERA_CHECK");
 }
 
 static void lora_follows_peft(void **state) {
@@ -225,6 +264,10 @@ int main(int argc, char **argv) {
     const struct CMUnitTest family_meshes[] = {
         RUN_TEST(every_family_follows_transformers_on_more_meshes),
         RUN_TEST(lora_follows_peft_on_more_meshes)};
+    const struct CMUnitTest experts[] = {RUN_TEST(experts_follow_transformers)};
+    const struct CMUnitTest expert_mesh[] = {RUN_TEST(experts_follow_transformers_across_ranks)};
+    const struct CMUnitTest expert_meshes[] = {
+        RUN_TEST(experts_follow_transformers_on_more_meshes)};
     const struct CMUnitTest all_meshes[] = {RUN_TEST(every_mesh_and_storage_follows_pytorch)};
     const struct CMUnitTest all_features[] = {
         RUN_TEST(configs_and_optimizer_flags_follow_pytorch),
@@ -236,10 +279,16 @@ int main(int argc, char **argv) {
         RUN_TEST(hybrid_sharding_reduces_over_replicas_once_a_step),
         RUN_TEST(memory_options_save_memory_and_keep_the_results),
         RUN_TEST(threads_and_instruction_sets_follow_pytorch)};
-    const test_group groups[] = {
-        TEST_GROUP("single", single),           TEST_GROUP("meshes", meshes),
-        TEST_GROUP("features", features),       TEST_GROUP("families", family),
-        TEST_GROUP("family_mesh", family_mesh), TEST_GROUP("family_meshes", family_meshes),
-        TEST_GROUP("all_meshes", all_meshes),   TEST_GROUP("all_features", all_features)};
+    const test_group groups[] = {TEST_GROUP("single", single),
+                                 TEST_GROUP("meshes", meshes),
+                                 TEST_GROUP("features", features),
+                                 TEST_GROUP("families", family),
+                                 TEST_GROUP("family_mesh", family_mesh),
+                                 TEST_GROUP("family_meshes", family_meshes),
+                                 TEST_GROUP("all_meshes", all_meshes),
+                                 TEST_GROUP("all_features", all_features),
+                                 TEST_GROUP("experts", experts),
+                                 TEST_GROUP("expert_mesh", expert_mesh),
+                                 TEST_GROUP("expert_meshes", expert_meshes)};
     return run_group(argc, argv, groups, sizeof groups / sizeof *groups);
 }

@@ -41,6 +41,15 @@ static const tess_linear_opts row = TESS_LINEAR_OPTS("row", 5, 6, TESS_TP_ROW, 1
 static const tess_norm_opts norm = TESS_NORM_OPTS("norm", .kind = TESS_LAYER_NORM_NO_BIAS);
 static const tess_head_opts head = TESS_HEAD_OPTS(.name = "head", .classes = CLASSES, .bias = 1);
 
+static const tess_mlp_opts plain_expert = TESS_MLP_OPTS(
+    NULL, NULL, 0.5, "up", "down", .width = HIDDEN, .activation = TESS_GELU, .transposed = 1);
+static const tess_mlp_opts gated_expert =
+    TESS_MLP_OPTS(&norm1, &norm2, 1, "up", "down", .width = 3, .gated = 1);
+static const tess_experts_opts crowded =
+    TESS_EXPERTS_OPTS(&plain_expert, "router", "experts", NULL, 3, 1);
+static const tess_experts_opts sharing =
+    TESS_EXPERTS_OPTS(&gated_expert, "router", "experts", "shared", 5, 2, 6, .renormalise = 1);
+
 typedef struct network {
     const char *name;
     int32_t count;
@@ -67,6 +76,15 @@ static network vit(void) {
          TESS_LAYER(tess_linear_layer(), &column, "neck"),
          TESS_LAYER(tess_linear_layer(), &row, "neck"),
          TESS_LAYER(tess_norm_layer(), &norm, "neck"), TESS_LAYER(tess_head_layer(), &head)}};
+}
+
+/* All tokens take one expert of "a", and one of "b" gets none. */
+static network moe(void) {
+    return (network){
+        "moe",
+        4,
+        {TESS_LAYER(tess_linear_layer(), &patch), TESS_LAYER(tess_experts_layer(), &crowded, "a"),
+         TESS_LAYER(tess_experts_layer(), &sharing, "b"), TESS_LAYER(tess_head_layer(), &head)}};
 }
 
 static const char *recording(void) {
@@ -175,6 +193,9 @@ static void follow_recording(const network *n, tess_mesh *mesh, tess_model_opts 
     ALL_OK(tess_model_loss(model, &loss, NULL));
     EXPECT(loss == evaluated);
     EXPECT_NEAR(loss, *(float *)recorded(n, "", "loss", TESS_F32), tolerance / 5);
+    double imbalance = -1;
+    ALL_OK(tess_model_imbalance(model, &imbalance));
+    EXPECT(imbalance == (n->layers[1].opts == &crowded ? crowded.experts : 0));
     tess_unit *unit;
     for (int32_t u = 0; (unit = tess_fsdp_unit(tess_model_fsdp(model), u)); u++) {
         for (int32_t i = 0; tess_unit_param(unit, i); i++) {
@@ -219,6 +240,23 @@ static void models_follow_pytorch_in_stages_and_with_split_samples(void **state)
         ALL_OK(tess_mesh_create(test_context(), axes, COUNT(axes), NULL, &mesh));
         follow_recording(&networks[i % 2], mesh, opts);
         tess_mesh_release(&mesh);
+    }
+}
+
+static void experts_follow_pytorch_at_any_load(void **state) {
+    const network n = moe();
+    for (int64_t tp = 1; tp <= test_size(); tp++) {
+        const int64_t dp = test_size() / tp;
+        for (int64_t ep = 1; test_size() % tp == 0 && ep <= dp; ep++) {
+            if (dp % ep) continue;
+            tess_model_opts opts = TESS_MODEL_OPTS(SAMPLES, LENGTH, .ep = ep);
+            follow_recording(&n, test_mesh(dp, tp), opts);
+            opts.micro_batches = 2;
+            opts.sequence_parallel = opts.recompute = 1;
+            follow_recording(&n, test_mesh(dp, tp), opts);
+            opts.dtype = TESS_BF16;
+            if (ep == dp) follow_recording(&n, test_mesh(dp, tp), opts);
+        }
     }
 }
 
@@ -349,6 +387,29 @@ static void uneven_models_have_no_misaligned_product(void **state) {
     }
 }
 
+/* Only the stand-in counts. The step's other wait is for the upload of the batch before it. */
+static void experts_wait_once_a_layer_and_allocate_nothing(void **state) {
+    if (!standin_count) test_skip(__FILE__, __LINE__);
+    const network n = moe();
+    const tess_model_opts opts = TESS_MODEL_OPTS(SAMPLES, LENGTH, 2, .input_width = PATCH,
+                                                 .recompute = 1, .ep = test_size());
+    tess_mesh *mesh = test_mesh(test_size(), 1);
+    tess_model *model = NULL;
+    ALL_OK(tess_model_create(mesh, n.layers, n.count, &opts, &model));
+    load(&n, mesh, model);
+    int64_t first = 0;
+    const tess_batch batch = batch_of(&n, model, &first);
+    ALL_OK(tess_model_train(model, &batch));
+    ALL_OK(tess_model_loss(model, NULL, NULL));
+    const standin_counters before = standin_count();
+    EXPECT_OK(tess_model_train(model, &batch));
+    const standin_counters after = standin_count();
+    EXPECT(after.host_waits - before.host_waits <= 2 * opts.micro_batches + 1);
+    EXPECT(after.allocations == before.allocations);
+    EXPECT(after.misaligned_products == before.misaligned_products);
+    tess_model_release(&model);
+}
+
 /* A loss of the program's own: the sum of the input. */
 static tess_status declare_sum(void *state, const void *opts, tess_layer_setup *setup) {
     setup->output_width = 0;
@@ -401,6 +462,8 @@ static void bad_models_are_refused_on_every_rank(void **state) {
     const tess_embedding_opts few = TESS_EMBEDDING_OPTS("wpe", LENGTH - 1, WIDTH, .by_position = 1);
     const tess_head_opts stray = TESS_HEAD_OPTS(NULL, "lm_head", "wte", CLASSES);
     const tess_head_opts wider = TESS_HEAD_OPTS(NULL, "lm_head", "wte.weight", CLASSES + 1);
+    const tess_experts_opts greedy =
+        TESS_EXPERTS_OPTS(&gated_expert, "router", "experts", NULL, 2, 3);
     const struct {
         int index;
         tess_layer layer;
@@ -415,6 +478,7 @@ static void bad_models_are_refused_on_every_rank(void **state) {
         {3, TESS_LAYER(tess_linear_layer(), &column), "its input is split"},
         {3, TESS_LAYER(tess_linear_layer(), &row), "needs the output of a COLUMN"},
         {3, TESS_LAYER(tess_linear_layer(), &patch), "takes 9 features"},
+        {3, TESS_LAYER(tess_experts_layer(), &greedy), "choose 3 of 2 experts"},
         {3, TESS_LAYER(NULL), "its ops lack"},
         {4, TESS_LAYER(tess_head_layer(), &wider), "of another shape"}};
     for (int i = 0; i < COUNT(cases); i++) {
@@ -450,9 +514,11 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         RANK_TEST(models_follow_pytorch_on_every_mesh),
         RANK_TEST(models_follow_pytorch_in_stages_and_with_split_samples),
+        RANK_TEST(experts_follow_pytorch_at_any_load),
         RANK_TEST(first_values_and_short_batches_do_not_depend_on_the_plan),
         RANK_TEST(exact_mode_keeps_every_bit),
         RANK_TEST(uneven_models_have_no_misaligned_product),
+        RANK_TEST(experts_wait_once_a_layer_and_allocate_nothing),
         RANK_TEST(adapters_learn_alike_on_every_mesh),
         RANK_TEST(a_model_may_end_in_its_own_loss),
         RANK_TEST(bad_models_are_refused_on_every_rank),
