@@ -185,7 +185,7 @@ static tess_status balance(const tess_router *r, const tess_layer_pass *pass,
     const tess_nn_run *run = pass->run;
     TESS_TRY(tess_group_all_reduce(run->data_group, pass->stream, args.pooled, args.pooled,
                                    r->experts, TESS_F64, TESS_SUM));
-    args.balance = r->all->balance / (double)run->micro_batches;
+    args.balance = r->all->balance / (double)run->filled_micro_batches;
     if (run->loss) args.loss = tess_tp_loss_arguments(run->loss).loss;
     return launch(pass, TESS_ROUTE_BALANCE, args);
 }

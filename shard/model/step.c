@@ -64,6 +64,7 @@ static tess_status run_step(tess_model *m, const tess_batch *given, tess_nn_run 
     run.position = own_position(m, run.position);
     run.data_group = m->data_group;
     run.micro_batches = plan->opts.micro_batches;
+    run.filled_micro_batches = tess_min(run.micro_batches, plan->step_samples);
     run.kernels = tess_nn_kernels_for(plan->site.setup.device);
     run.dtype = plan->opts.dtype;
     run.ways = tess_nn_ways(&plan->site);

@@ -147,6 +147,7 @@ static void experts_follow_transformers_on_more_meshes(void **state) {
     replay("qwen3_moe", "--dp 2 --offload");
     replay("qwen3_moe-balanced", "--tp 7 --sequence-parallel --val-every 1");
     replay("mixtral-balanced", "--dp 4 --ep 2 --tp 2");
+    replay("mixtral-balanced", "--dp 3 --ep 3 --accumulate 2"); /* the second has no sample */
     replay("mixtral-balanced", "--replicate 2 --dp 2 --ep 2 --recompute");
     setenv("TESSERA_STREAMS", "delayed", 1);
     setenv("TESSERA_CHECK", "1", 1);
