@@ -225,7 +225,8 @@ nccl_suite_checks() {
 
 # The suite's other tests would build too many of cuDNN's graphs.
 context_checks() {
-    TESSERA_TEST_FILTER='long*' suite nn_context 2 150
+    TESSERA_TEST_FILTER='long*' suite nn_context 2 100
+    trainer "NCCL context parallelism" 90 llama_parity cp
 }
 
 nccl_trainer_checks() {

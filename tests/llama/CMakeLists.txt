@@ -38,10 +38,11 @@ function(add_trainer_suite name)
   endif()
 endfunction()
 
-add_trainer_suite(parity core single meshes features families experts expert_mesh
-                  matrix all_meshes all_features family_mesh family_meshes expert_meshes
-                  standin meshes features families experts expert_mesh)
-set_property(TEST llama_parity.family_meshes llama_parity.expert_meshes APPEND PROPERTY LABELS slow)
+add_trainer_suite(parity core single meshes features families experts expert_mesh cp
+                  matrix all_meshes all_features family_mesh family_meshes expert_meshes all_cp
+                  standin meshes features families experts expert_mesh cp all_cp)
+set_property(TEST llama_parity.family_meshes llama_parity.expert_meshes llama_parity.all_cp
+             APPEND PROPERTY LABELS slow)
 add_trainer_suite(experts matrix round_trip rules)
 set_property(TEST llama_experts.round_trip llama_experts.rules APPEND PROPERTY LABELS slow)
 add_trainer_suite(lora core all)
@@ -63,7 +64,7 @@ add_trainer_suite(output core plan sample matrix reports all_plans standin plan)
 if(TARGET tessera-llama-standin)
   set_property(TEST llama_parity.features.standin APPEND PROPERTY LABELS matrix)
   set_property(TEST llama_parity.families.standin llama_exact.few.standin
-               APPEND PROPERTY LABELS slow)
+               llama_parity.cp.standin llama_parity.all_cp.standin APPEND PROPERTY LABELS slow)
   set_property(TEST llama_float8.round_trip.standin llama_axes.tight.standin
                APPEND PROPERTY LABELS slow)
   set_property(TEST llama_parity.experts.standin llama_parity.expert_mesh.standin

@@ -64,6 +64,8 @@ static void documents_have_the_loss_that_they_have_alone(void **state) {
     const run packed = train(TINY "--pack --seq 16 --batch 3 --epochs 2 --dp 2 --tp 2 --lr 1e-3");
     expect_same_steps(&packed, &alone, 1, 2, 1e-5);
     expect_contains(packed.err, "packed 6 documents into 3 samples, with 12.50% padding");
+    const run split = train(TINY "--pack --seq 16 --batch 3 --epochs 2 --cp 3 --accumulate 2");
+    expect_same_steps(&split, &alone, 1, 2, 1e-5);
     const run cut = train("--model tiny --steps 0 --seq 16 --batch 2 --val-data set.h5 --val-all "
                           "--tp 2 --sequence-parallel --accumulate 2");
     expect_near(figure(&cut, 0, "val_loss"), figure(&alone, 1, "loss"));

@@ -103,12 +103,12 @@ static double planned(const json_t *row, const char *key) {
 
 /* A run reports the most memory that any rank holds, and the traffic of rank 0. */
 static void expect_plan_holds(const char *flags) {
-    static const char *const keys[] = {"device_bytes", "host_bytes", "replicate_bytes", "dp_bytes",
-                                       "tp_bytes"};
+    static const char *const keys[] = {"device_bytes", "host_bytes", "replicate_bytes",
+                                       "dp_bytes",     "cp_bytes",   "tp_bytes"};
     setenv("TESSERA_THREADS", "2", 1); /* the plan does not know a container's CPU quota */
     const run plan = train("%s --plan", flags), real = train("%s", flags);
     unsetenv("TESSERA_THREADS");
-    for (int i = 0; i < 5; i++) {
+    for (size_t i = 0; i < sizeof keys / sizeof *keys; i++) {
         double predicted = planned(json_array_get(plan.lines, 0), keys[i]);
         for (size_t row = 1; i < 2 && row < json_array_size(plan.lines); row++) {
             predicted = fmax(predicted, planned(json_array_get(plan.lines, row), keys[i]));
@@ -128,6 +128,7 @@ static void the_plan_matches_a_run(void **state) {
 
 static void the_plan_matches_runs_with_every_option(void **state) {
     expect_plan_holds(TINY "--seq 200");
+    expect_plan_holds(UNEVEN "--seq 200 --cp 3 --recompute --dtype bf16");
     expect_plan_holds(TINY "--seq 9 --optimizer muon");
     expect_plan_holds(TINY "--seq 9 --optimizer muon --dp 2 --tp 2 --offload");
     expect_plan_holds(UNEVEN "--seq 9 --optimizer muon --replicate 2 --dp 2 --storage flat");
@@ -179,14 +180,33 @@ static void the_plan_needs_only_a_config(void **state) {
     assert_true(fabs(weights / (4 * 70.55e9 / 256) - 1) < 0.001);
 }
 
+static double planned_for(int cp, int seq, const char *key) {
+    const run plan =
+        train("--model 8b --plan --device cuda --dtype bf16 --batch 1 --seq %d --cp %d", seq, cp);
+    return planned(json_array_get(plan.lines, 0), key);
+}
+
+static void split_samples_divide_the_activations(void **state) {
+    derive_model("8b", "tiny",
+                 "{\"hidden_size\": 4096, \"intermediate_size\": 14336, \"num_hidden_layers\": 32, "
+                 "\"num_attention_heads\": 32, \"num_key_value_heads\": 8, \"head_dim\": 128, "
+                 "\"vocab_size\": 128256, \"max_position_embeddings\": 131072}",
+                 false);
+    const double whole = planned_for(1, 8192, "activation_bytes");
+    for (int cp = 2; cp <= 8; cp *= 2) {
+        assert_true(planned_for(cp, 8192, "activation_bytes") < 1.1 * whole / cp);
+    }
+    assert_true(planned_for(8, 131072, "device_bytes") < 80e9);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest reports[] = {RUN_TEST(help_and_version_need_no_model),
                                          RUN_TEST(progress_shows_loss_speed_memory_and_time_left),
                                          RUN_TEST(a_norm_that_is_not_finite_skips_the_step)};
     const struct CMUnitTest sample[] = {RUN_TEST(a_byte_model_recites_what_it_learnt)};
-    const struct CMUnitTest plan[] = {RUN_TEST(the_plan_matches_a_run),
-                                      RUN_TEST(the_plan_counts_only_the_cores_that_it_may_use),
-                                      RUN_TEST(the_plan_needs_only_a_config)};
+    const struct CMUnitTest plan[] = {
+        RUN_TEST(the_plan_matches_a_run), RUN_TEST(the_plan_counts_only_the_cores_that_it_may_use),
+        RUN_TEST(the_plan_needs_only_a_config), RUN_TEST(split_samples_divide_the_activations)};
     const struct CMUnitTest all_plans[] = {RUN_TEST(the_plan_matches_runs_with_every_option)};
     const test_group groups[] = {TEST_GROUP("reports", reports), TEST_GROUP("sample", sample),
                                  TEST_GROUP("plan", plan), TEST_GROUP("all_plans", all_plans)};

@@ -209,6 +209,33 @@ static void query_heads_follow_their_kv_head(void **state) {
     replay("uneven-short", "--dp 2 --tp 3 --storage flat --sequence-parallel");
 }
 
+static void split_samples_follow_pytorch(void **state) {
+    replay("uneven-short", "--cp 2 --tp 2 --sequence-parallel --recompute");
+    replay("tiny-bf16", "--cp 2");
+}
+
+static void split_samples_follow_pytorch_with_every_option(void **state) {
+    replay("tiny", "--cp 2");
+    replay("long", "--cp 3 --storage flat");
+    replay("uneven-bf16", "--cp 3 --recompute --accumulate 2");
+    replay("scant", "--cp 2 --tp 4");
+    replay("one-token", "--cp 2 --dp 2");
+    replay("muon-lora", "--cp 2 --replicate 2");
+    setenv("TESSERA_STREAMS", "delayed", 1);
+    setenv("TESSERA_CHECK", "1", 1);
+    replay("validation", "--dp 2 --cp 2 --accumulate 2 --recompute --val-every 1");
+    unsetenv("TESSERA_STREAMS");
+    unsetenv("TESSERA_CHECK");
+}
+
+/* Phi-3 chooses its RoPE by a sample's length, and OLMo 2 normalises keys across the TP ranks. */
+static void split_samples_keep_their_windows_and_positions(void **state) {
+    static const char *const names[] = {"mistral", "gemma3_text", "gemma3-bidirectional",
+                                        "mistral-bidirectional", "phi3"};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) replay(names[i], "--cp 3");
+    replay("olmo2", "--cp 2 --tp 2");
+}
+
 static void logits_in_chunks_under_sequence_parallelism(void **state) {
     replay("long", "--tp 2 --sequence-parallel");
 }
@@ -280,7 +307,12 @@ int main(int argc, char **argv) {
         RUN_TEST(hybrid_sharding_reduces_over_replicas_once_a_step),
         RUN_TEST(memory_options_save_memory_and_keep_the_results),
         RUN_TEST(threads_and_instruction_sets_follow_pytorch)};
-    const test_group groups[] = {TEST_GROUP("single", single),
+    const struct CMUnitTest cp[] = {RUN_TEST(split_samples_follow_pytorch)};
+    const struct CMUnitTest all_cp[] = {RUN_TEST(split_samples_follow_pytorch_with_every_option),
+                                        RUN_TEST(split_samples_keep_their_windows_and_positions)};
+    const test_group groups[] = {TEST_GROUP("cp", cp),
+                                 TEST_GROUP("all_cp", all_cp),
+                                 TEST_GROUP("single", single),
                                  TEST_GROUP("meshes", meshes),
                                  TEST_GROUP("features", features),
                                  TEST_GROUP("families", family),
