@@ -243,6 +243,11 @@ tess_status tess_model_plan_create(tess_model_plan *plan, const tess_model_place
             TESS_ERR_UNSUPPORTED,
             "exact mode cannot hold with fp8, whose scales depend on what a rank holds");
     }
+    if (plan->opts.exact && plan->site.setup.cp_size > 1) {
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED,
+                         "exact mode cannot hold with context parallelism, since it sums whole "
+                         "samples' gradients, and cp splits each sample");
+    }
     TESS_TRY(settle_units(plan));
     TESS_TRY(tess_model_plan_stages(plan));
     if (plan->arena_bytes < TESS_NN_TOO_LARGE) return TESS_OK;

@@ -166,6 +166,7 @@ static void a_checkpoint_has_the_runs_digest_and_knows_its_mode(void **state) {
                     "will not have the bits");
     expect_refusal(1, 1, "cannot hold with fp8", TINY "--exact --dtype fp8");
     expect_refusal(1, 2, "cannot hold with Muon", TINY "--exact --optimizer muon");
+    expect_refusal(2, 1, "cannot hold with context parallelism", TINY "--exact --cp 2");
     expect_refusal(3, 1, "divides the 2 KV heads", TINY "--exact --tp 3");
 }
 
