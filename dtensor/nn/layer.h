@@ -116,8 +116,8 @@ typedef struct tess_nn_run {
     tess_group *data_group; /* the ranks of this stage with other tokens and the same weights */
     void *host_saved; /* pinned; like `saved`, but the same for all layers, and never overlaid */
     bool recomputing; /* this micro-batch's forward pass has run before, with that `host_saved` */
-    int64_t micro_batch, micro_batches;
-    int64_t filled_micro_batches; /* those that get a sample of a full batch, on some rank */
+    /* Some rank has samples in the filled ones, if the batch is full. */
+    int64_t micro_batch, micro_batches, filled_micro_batches;
     int64_t first_sample; /* within the step */
     int64_t position;     /* tess_model_predict's, like `logits`; -1 if another rank has it */
     double *logits;
