@@ -123,7 +123,6 @@ typedef struct tess_model_info {
     const char *warning;   /* why it is slower or less repeatable than was asked, or NULL */
 
     int64_t pp_bytes, cp_bytes, ep_bytes; /* more traffic; of experts, if their load is even */
-    int32_t first_layer, layer_count;     /* of the rank's first stage, and in all its stages */
 } tess_model_info;
 #define TESS_MODEL_INFO TESS_SIZED(tess_model_info, )
 

@@ -79,7 +79,7 @@ static tess_status outline_part(const tess_model_plan *plan, const tess_model_un
         const bool holds = dense ? tess_model_holds(plan, unit, rank) : rank == 0;
         replicas += holds * size[TESS_AXIS_REPLICATE];
     }
-    o->opts[o->unit_count] = tess_model_unit_opts(unit, part);
+    o->opts[o->unit_count] = tess_model_unit_opts(plan, unit, part);
     o->units[o->unit_count] = (tess_unit_outline)
         TESS_UNIT_OUTLINE(.params = o->params + first, .param_count = o->param_count - first,
                           .shard_ranks = shards, .replicate_ranks = replicas, .block = block,
@@ -199,7 +199,7 @@ static tess_status estimate(const tess_model_plan *plan, tess_model_info *out) {
     TESS_TRY(fsdp_costs(plan, true, &shared));
     const bool kept = plan->stage_count > 1 && !plan->opts.pp_reshard;
     const int64_t passes = kept ? 1 : plan->opts.micro_batches;
-    tess_model_info info = tess_model_plan_describe(plan);
+    tess_model_info info = TESS_SIZED(tess_model_info, plan->param_numel, plan->trained_numel);
     info.weight_bytes = costs.weight_bytes;
     info.gradient_bytes = costs.gradient_bytes;
     info.optimizer_bytes = costs.optimizer_bytes;

@@ -212,7 +212,7 @@ void tess_model_describe(const tess_model *m, tess_model_info *info) {
     for (int32_t i = 0; i < m->link_count; i++) {
         bytes[m->links[i].axis] += tess_group_received_bytes(m->links[i].group);
     }
-    tess_model_info ours = tess_model_plan_describe(&m->plan);
+    tess_model_info ours = TESS_SIZED(tess_model_info, m->plan.param_numel, m->plan.trained_numel);
     ours.pp_bytes = bytes[TESS_AXIS_PP];
     ours.replicate_bytes = bytes[TESS_AXIS_REPLICATE];
     ours.dp_bytes = bytes[TESS_AXIS_DP] - m->cp_bytes - m->ep_bytes;

@@ -254,17 +254,6 @@ tess_status tess_model_plan_create(tess_model_plan *plan, const tess_model_place
     return refuse_size((double)(plan->site.setup.samples * plan->opts.length));
 }
 
-tess_model_info tess_model_plan_describe(const tess_model_plan *plan) {
-    tess_model_info info = TESS_SIZED(tess_model_info, .param_numel = plan->param_numel,
-                                      .trained_numel = plan->trained_numel);
-    for (const tess_model_unit *unit = plan->units; unit < plan->units + plan->unit_count; unit++) {
-        if (!tess_model_runs(plan, unit)) continue;
-        if (!info.layer_count) info.first_layer = unit->first;
-        info.layer_count += unit->end - unit->first;
-    }
-    return info;
-}
-
 void tess_model_plan_release(tess_model_plan *plan) {
     for (int32_t i = 0; i < plan->layer_count; i++) free(plan->layers[i].state);
     for (int32_t i = 0; i < plan->unit_count; i++) free(plan->units[i].name);

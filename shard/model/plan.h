@@ -92,9 +92,6 @@ void tess_model_plan_release(tess_model_plan *plan);
 /* The part of tess_model_plan_create that follows the declarations. */
 tess_status tess_model_plan_stages(tess_model_plan *plan);
 
-/* The counts of parameters and layers. */
-tess_model_info tess_model_plan_describe(const tess_model_plan *plan);
-
 /* Whether the ranks at `pp_rank` keep the unit's dense parameters. */
 bool tess_model_holds(const tess_model_plan *plan, const tess_model_unit *unit, int32_t pp_rank);
 
@@ -112,11 +109,15 @@ static inline tess_model_part tess_model_part_of(const tess_model_plan *plan, in
     return owner == 1 + plan->site.setup.ep_rank ? TESS_PART_EXPERTS : TESS_PART_ELSEWHERE;
 }
 
-/* All but the mesh and the hook group. */
-static inline tess_unit_opts tess_model_unit_opts(const tess_model_unit *unit,
+/* All but the mesh and the hook group. Experts are large, so only the next layer's are prefetched.
+ */
+static inline tess_unit_opts tess_model_unit_opts(const tess_model_plan *plan,
+                                                  const tess_model_unit *unit,
                                                   tess_model_part part) {
     tess_unit_opts opts = unit->opts;
-    if (part == TESS_PART_EXPERTS) opts.strategy = TESS_STRATEGY_DEFAULT;
+    if (part == TESS_PART_DENSE) return opts;
+    opts.strategy = TESS_STRATEGY_DEFAULT;
+    opts.prefetch_depth = plan->fsdp.prefetch_depth > 1;
     return opts;
 }
 

@@ -6,7 +6,7 @@
 
 static tess_status cut_stages(tess_model_plan *plan) {
     const int64_t stages = (int64_t)plan->axes.size[TESS_AXIS_PP] * plan->opts.interleave;
-    if (stages > plan->unit_count) {
+    if (stages < 1 || stages > plan->unit_count) {
         return TESS_FAIL(TESS_ERR_ARGUMENT,
                          "the model's %d units cannot fill %" PRId64 " pipeline stages",
                          plan->unit_count, stages);

@@ -62,7 +62,7 @@ static tess_status add_part(tess_model *m, tess_model_unit *unit, tess_model_par
     }
     if (!count) return TESS_OK;
     const bool shared = unit->shared && part == TESS_PART_DENSE;
-    tess_unit_opts opts = tess_model_unit_opts(unit, part);
+    tess_unit_opts opts = tess_model_unit_opts(plan, unit, part);
     opts.block = part == TESS_PART_EXPERTS ? unit->handles[TESS_PART_DENSE] : NULL;
     opts.mesh = mesh;
     opts.shard_axis = mesh ? "dp" : NULL;
