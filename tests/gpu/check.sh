@@ -195,7 +195,7 @@ one_rank_checks() {
 parity_checks() {
     trainer "parity 1x1" 60 llama_parity single
     trainer "parity of the families" 80 llama_parity families
-    trainer "parity of experts" 40 llama_parity experts
+    trainer "parity of experts" 40 llama_parity_axes experts
 }
 
 layer_checks() {
@@ -223,10 +223,12 @@ nccl_suite_checks() {
     done
 }
 
-# The suite's other tests would build too many of cuDNN's graphs.
-context_checks() {
+# The other tests of nn_context would build too many of cuDNN's graphs.
+axis_checks() {
     TESSERA_TEST_FILTER='long*' suite nn_context 2 100
-    trainer "NCCL context parallelism" 90 llama_parity cp
+    trainer "NCCL context parallelism" 90 llama_parity_axes cp
+    trainer "NCCL pipeline" 40 llama_parity_axes pp
+    trainer "NCCL experts" 60 llama_parity_axes expert_mesh
 }
 
 nccl_trainer_checks() {
@@ -234,7 +236,6 @@ nccl_trainer_checks() {
     trainer "NCCL checkpoint round trip" 120 llama_resume round_trip
     trainer "NCCL fp8 round trip" 60 llama_float8 round_trip
     trainer "NCCL masks and documents" 60 llama_datasets masks
-    trainer "NCCL experts" 60 llama_parity expert_mesh
     trainer "NCCL exact mode" 200 llama_exact few
 }
 
@@ -295,7 +296,7 @@ wait
 deadline=$NCCL_DEADLINE
 nccl_suite_checks &
 nccl_trainer_checks &
-context_checks &
+axis_checks &
 wait
 
 deadline=$FINAL_DEADLINE

@@ -10,4 +10,4 @@ NCCL_SUITES=(backend_collectives cuda fsdp_cases fsdp_over_tp nf4 tp_linear tp_o
 LAYER_SUITES=(runtime dtensor_property tp_layers state_dict checkpoint fsdp_training fsdp_calls
     fsdp_optimizer fsdp_memory)
 # These launch tessera-llama.
-TRAINER_SUITES=(llama_parity llama_resume llama_datasets llama_float8 llama_exact)
+TRAINER_SUITES=(llama_parity llama_parity_axes llama_resume llama_datasets llama_float8 llama_exact)

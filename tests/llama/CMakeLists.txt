@@ -38,11 +38,15 @@ function(add_trainer_suite name)
   endif()
 endfunction()
 
-add_trainer_suite(parity core single meshes features families experts expert_mesh cp
-                  matrix all_meshes all_features family_mesh family_meshes expert_meshes all_cp
-                  standin meshes features families experts expert_mesh cp all_cp)
-set_property(TEST llama_parity.family_meshes llama_parity.expert_meshes llama_parity.all_cp
-             APPEND PROPERTY LABELS slow)
+add_trainer_suite(parity core single meshes features families
+                  matrix all_meshes all_features family_mesh family_meshes
+                  standin meshes features families)
+set_property(TEST llama_parity.family_meshes APPEND PROPERTY LABELS slow)
+add_trainer_suite(parity_axes core experts expert_mesh cp pp
+                  matrix expert_meshes all_cp all_pp combined
+                  standin experts expert_mesh cp all_cp pp all_pp combined)
+set_property(TEST llama_parity_axes.expert_meshes llama_parity_axes.all_cp llama_parity_axes.all_pp
+             llama_parity_axes.combined APPEND PROPERTY LABELS slow)
 add_trainer_suite(experts matrix round_trip rules)
 set_property(TEST llama_experts.round_trip llama_experts.rules APPEND PROPERTY LABELS slow)
 add_trainer_suite(lora core all)
@@ -63,12 +67,11 @@ set_tests_properties(llama_exact.many PROPERTIES LABELS slow TIMEOUT 3000)
 add_trainer_suite(output core plan sample matrix reports all_plans standin plan)
 if(TARGET tessera-llama-standin)
   set_property(TEST llama_parity.features.standin APPEND PROPERTY LABELS matrix)
-  set_property(TEST llama_parity.families.standin llama_exact.few.standin
-               llama_parity.cp.standin llama_parity.all_cp.standin APPEND PROPERTY LABELS slow)
-  set_property(TEST llama_float8.round_trip.standin llama_axes.tight.standin
-               APPEND PROPERTY LABELS slow)
-  set_property(TEST llama_parity.experts.standin llama_parity.expert_mesh.standin
-               APPEND PROPERTY LABELS slow)
+  foreach(test parity.families exact.few float8.round_trip axes.tight parity_axes.experts
+               parity_axes.expert_mesh parity_axes.cp parity_axes.all_cp parity_axes.all_pp
+               parity_axes.combined)
+    set_property(TEST llama_${test}.standin APPEND PROPERTY LABELS slow)
+  endforeach()
   set_property(TEST llama_float8.round_trip.standin APPEND PROPERTY ENVIRONMENT STANDIN_SM=89)
 endif()
 

@@ -103,8 +103,8 @@ static double planned(const json_t *row, const char *key) {
 
 /* A run reports the most memory that any rank holds, and the traffic of rank 0. */
 static void expect_plan_holds(const char *flags) {
-    static const char *const keys[] = {"device_bytes", "host_bytes", "replicate_bytes",
-                                       "dp_bytes",     "cp_bytes",   "tp_bytes"};
+    static const char *const keys[] = {"device_bytes", "host_bytes", "replicate_bytes", "dp_bytes",
+                                       "cp_bytes",     "tp_bytes",   "pp_bytes"};
     setenv("TESSERA_THREADS", "2", 1); /* the plan does not know a container's CPU quota */
     const run plan = train("%s --plan", flags), real = train("%s", flags);
     unsetenv("TESSERA_THREADS");
@@ -128,6 +128,12 @@ static void the_plan_matches_a_run(void **state) {
 
 static void the_plan_matches_runs_with_every_option(void **state) {
     expect_plan_holds(TINY "--seq 200");
+    expect_plan_holds(UNEVEN "--seq 33 --pp 2 --dp 2 --tp 2 --accumulate 2 --sequence-parallel");
+    /* The plan may lack one gather of a stage's last layer for each micro-batch. */
+    derive_model("deep", "uneven", "{\"num_hidden_layers\": 12}", false);
+    expect_plan_holds(
+        UNEVEN "--model deep --seq 33 --pp 2 --dp 2 --accumulate 2 --interleave 2 --pp-reshard");
+    expect_plan_holds(TINY "--seq 33 --pp 3 --accumulate 4 --recompute --exact --dtype bf16");
     expect_plan_holds(UNEVEN "--seq 200 --cp 3 --recompute --dtype bf16");
     expect_plan_holds(TINY "--seq 9 --optimizer muon");
     expect_plan_holds(TINY "--seq 9 --optimizer muon --dp 2 --tp 2 --offload");
