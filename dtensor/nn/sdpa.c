@@ -75,6 +75,8 @@ tess_status tess_layer_add_sdpa(tess_layer_setup *setup, const tess_sdpa_opts *o
     if (setup->cp_size > 1) {
         sdpa->cp = tess_cp_declare(setup, &all->carrier, &sdpa->shape);
         request.shape = sdpa->cp.largest;
+        /* A stretch of one token runs as a document. */
+        request.documents |= setup->whole_length / setup->cp_size < 4;
         lse_numel = sdpa->cp.lse_numel;
     }
     tess_nn_shared *shared = NULL;

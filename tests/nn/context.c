@@ -4,6 +4,7 @@
 #include "tests/support/harness.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <tessera/sdpa.h>
 
 enum { Q, K, V, OUT_GRAD, OUT, Q_GRAD, K_GRAD, V_GRAD, TENSORS };
@@ -198,6 +199,15 @@ static void samples_may_be_shorter_than_planned(void **state) {
     check(&(problem){1, 13, HEADS(1, 1, MASK(3, 0))}, TESS_BF16, 1);
 }
 
+/* Such a GPU has no deterministic backward for documents, which the plan must find out. */
+static void stretches_of_one_token_run_on_sm_80(void **state) {
+    NEED_RANKS_THAT(ranks > 1);
+    const problem p = {1, 4 * test_size() - 1, HEADS(2, 1, MASK(0, 1))};
+    setenv("STANDIN_SM", "80", 1);
+    check(&p, TESS_BF16, p.length);
+    unsetenv("STANDIN_SM");
+}
+
 /* Only the order of streams and events is asked, so no timing can change the verdict. */
 static void collectives_run_beside_attention(void **state) {
     NEED_RANKS_THAT(ranks > 1);
@@ -249,6 +259,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {RANK_TEST(every_mask_holds_at_every_length),
                                        RANK_TEST(documents_stay_apart),
                                        RANK_TEST(long_samples_hold),
+                                       RANK_TEST(stretches_of_one_token_run_on_sm_80),
                                        RANK_TEST(samples_may_be_shorter_than_planned),
                                        RANK_TEST(collectives_run_beside_attention),
                                        RANK_TEST(bad_options_and_tensors_are_refused)};
