@@ -150,6 +150,18 @@ static tess_status describe_new(tess_mesh *mesh, const tess_axis *axes, int32_t 
     return fit_ranks(mesh, mesh->group->control.size);
 }
 
+/* So that a time-out can name a rank's pipeline stage. */
+static void note_stages(const tess_mesh *mesh) {
+    const tess_box grid = tess_box_whole(&mesh->shape);
+    const tess_group *group = mesh->group;
+    for (int32_t axis = 0; axis < grid.ndim; axis++) {
+        if (strcmp(mesh->names[axis], "pp") != 0) continue;
+        for (int32_t i = 0; i < group->control.size; i++)
+            tess_roll_set_stage(group->control.context, group->ranks[i],
+                                (int32_t)(i / grid.stride[axis] % grid.size[axis]));
+    }
+}
+
 tess_status tess_mesh_create(tess_context *context, const tess_axis *axes, int32_t axis_count,
                              const tess_mesh_opts *opts, tess_mesh **out) {
     TESS_REQUIRE(out);
@@ -163,7 +175,9 @@ tess_status tess_mesh_create(tess_context *context, const tess_axis *axes, int32
         TESS_TRY(tess_error_wrap(tess_group_get(context, set.ranks, count, &r.mesh.group),
                                  "the mesh's ranks"));
     }
-    return build(r.mesh.group, describe_new(&r.mesh, axes, axis_count), &r, out);
+    TESS_TRY(build(r.mesh.group, describe_new(&r.mesh, axes, axis_count), &r, out));
+    note_stages(*out);
+    return TESS_OK;
 }
 
 /* The numbers of the named axes, each of which may be named once. */

@@ -30,6 +30,7 @@ static tess_status join(tess_context *context, MPI_Comm comm) {
                               .control = {context, 0, 1},
                               .mpi_threads = true,
                               .stage_bytes = STAGE_BYTES,
+                              .roll.lock = PTHREAD_MUTEX_INITIALIZER,
                               .failure_lock = PTHREAD_MUTEX_INITIALIZER};
     tess_control *control = &context->control;
     if (comm == MPI_COMM_NULL) return TESS_OK;
@@ -55,7 +56,8 @@ static tess_status open_backend(tess_context *context) {
 }
 
 static tess_status start(tess_context *context, const tess_context_opts *opts) {
-    const tess_status loaded = tess_settings_load(context, opts);
+    tess_status loaded = tess_settings_load(context, opts);
+    if (loaded == TESS_OK) loaded = TESS_NEW(context->roll.members, context->control.size);
     const tess_context_opts *set = &context->opts;
     const int64_t shared[] = {set->device, set->check, set->trace_path != NULL};
     TESS_TRY(tess_control_agree(&context->control, loaded,
@@ -79,6 +81,7 @@ static void stop(tess_context *context, bool was_created) {
     tess_launch_leave(context, was_created);
     free(context->batch);
     free(context->hosts);
+    free(context->roll.members);
     free(context->delay_stream);
     free(context->trace_path);
 }

@@ -43,11 +43,12 @@ tess_status tess_mpi_wait(tess_context *context, MPI_Request *requests, int coun
         }
         TESS_TRY(tess_context_status(context));
         const double waited = tess_stopwatch_read(&watch, 0);
-        if (waited > limit) {
-            return tess_context_fail(
-                context, TESS_FAIL(TESS_ERR_TIMEOUT,
-                                   "%s: another rank did not arrive within %g s (TESSERA_TIMEOUT)",
-                                   what, limit));
+        if (tess_wait_is_over(context, waited)) {
+            return tess_time_out(
+                context, true,
+                TESS_FAIL(TESS_ERR_TIMEOUT,
+                          "%s: another rank did not arrive within %g s (TESSERA_TIMEOUT)", what,
+                          limit));
         }
         pause_polling(context, waited);
     }

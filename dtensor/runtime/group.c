@@ -4,9 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Tags on the context's control communicator; tess_control_gather uses 0. */
-enum { MEETING_TAG = 1, CREATION_TAG = 2 };
-
 static const char *const creating = "creating a group";
 
 /* Finds the caller among `ranks`, which must be distinct ranks of the context. */
@@ -40,9 +37,9 @@ static tess_status trade_digests(tess_context *context, uint64_t mine, int32_t t
     uint64_t theirs = 0;
     MPI_Request requests[2];
     MPI_Comm world = tess_control_comm(&context->control);
-    int code = MPI_Irecv(&theirs, 1, MPI_UINT64_T, from, MEETING_TAG, world, &requests[0]);
+    int code = MPI_Irecv(&theirs, 1, MPI_UINT64_T, from, TESS_TAG_MEETING, world, &requests[0]);
     TESS_TRY(tess_mpi_check(context, code, creating));
-    code = MPI_Isend(&mine, 1, MPI_UINT64_T, to, MEETING_TAG, world, &requests[1]);
+    code = MPI_Isend(&mine, 1, MPI_UINT64_T, to, TESS_TAG_MEETING, world, &requests[1]);
     TESS_TRY(tess_mpi_check(context, code, creating));
     TESS_TRY(tess_mpi_wait(context, requests, 2, creating));
     if (mine == theirs) return TESS_OK;
@@ -72,7 +69,7 @@ static tess_status connect_members(tess_control *members, const int32_t *ranks) 
     TESS_TRY(tess_mpi_check(context, MPI_Comm_group(world, &all), creating));
     int code = MPI_Group_incl(all, members->size, ranks, &some);
     if (code == MPI_SUCCESS) {
-        code = MPI_Comm_create_group(world, some, CREATION_TAG, &own);
+        code = MPI_Comm_create_group(world, some, TESS_TAG_CREATION, &own);
         MPI_Group_free(&some);
     }
     MPI_Group_free(&all);

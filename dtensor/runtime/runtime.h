@@ -68,6 +68,23 @@ typedef struct tess_observer {
     void *user;
 } tess_observer;
 
+typedef struct tess_roll_member {
+    int32_t stage; /* its index along "pp", if `staged` */
+    bool staged;
+    uint8_t answer;
+} tess_roll_member;
+
+/* What stall.c needs to find the rank behind a time-out. */
+typedef struct tess_roll {
+    pthread_mutex_t lock;      /* held for the whole call */
+    tess_roll_member *members; /* one for each rank */
+    atomic_bool called;
+    atomic_int held_up; /* above 0 while computation is waiting for communication */
+} tess_roll;
+
+/* Tags on the context's control communicator; tess_control_gather uses 0. */
+enum { TESS_TAG_MEETING = 1, TESS_TAG_CREATION, TESS_TAG_ROLL };
+
 struct tess_context {
     tess_context_opts opts; /* with the environment and the defaults filled in */
     const tess_backend *backend;
@@ -87,6 +104,7 @@ struct tess_context {
     tess_stream *compute, *streams;
     tess_group *world, *groups;
     tess_observer observer;
+    tess_roll roll;
     tess_attachment extension;  /* the default FSDP extension */
     tess_attachment journal;    /* of checkpoints */
     struct tess_optim *stepped; /* the optimizer that took the latest step, while it lives */
@@ -116,6 +134,13 @@ tess_status tess_control_connect(tess_control *control, int code, const MPI_Comm
 tess_status tess_mpi_check(tess_context *context, int code, const char *what);
 tess_status tess_mpi_wait(tess_context *context, MPI_Request *requests, int count,
                           const char *what);
+
+/* For every wait for another rank, on any thread. It is over at the time-out, or once another rank
+ * has met that. tess_time_out then finds the stalled ranks, adds them to the message of `status`
+ * and makes that the context's failure. `held_up`: this rank's computation depends on the wait. */
+bool tess_wait_is_over(tess_context *context, double waited_seconds);
+tess_status tess_time_out(tess_context *context, bool held_up, tess_status status);
+void tess_roll_set_stage(tess_context *context, int32_t rank, int32_t stage);
 
 static inline void tess_context_notify(const tess_context *context, const tess_issue *issue) {
     if (context->observer.notify) context->observer.notify(context->observer.user, issue);

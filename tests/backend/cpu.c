@@ -149,6 +149,24 @@ static void a_time_out_names_the_collective_and_the_missing_rank(void **state) {
     }
 }
 
+static void a_rank_that_comes_after_the_time_out_names_itself(void **state) {
+    tess_context *context = new_context((tess_context_opts){.stream_mode = TESS_STREAMS_INLINE});
+    context->opts.timeout_seconds = 0.2;
+    /* Each waits for a message that never comes, once the one before it has given up. */
+    float value;
+    const tess_collective receive = {TESS_RECV, TESS_F32, .peer = (test_rank() + 1) % 3,
+                                     .recv = &value, 1};
+    for (int32_t rank = 0; rank < 3; rank++) {
+        if (test_rank() == rank)
+            EXPECT_ERROR(tess_group_run(tess_context_group(context), tess_context_stream(context),
+                                        &receive, 1),
+                         TESS_ERR_TIMEOUT,
+                         rank < 2 ? "; rank 1, rank 2 have stalled" : "; rank 2 has stalled");
+        test_share_verdict(__FILE__, __LINE__);
+    }
+    abandon(&context);
+}
+
 static void a_rank_that_leaves_ends_the_wait_at_once(void **state) {
     tess_context *context = new_context((tess_context_opts){0});
     if (test_rank() == 1) {
@@ -216,6 +234,7 @@ int main(void) {
         CPU_TEST(a_read_that_fails_later_is_an_error),
         CPU_TEST(an_unknown_sharing_setting_is_refused),
         CPU_TEST(a_time_out_names_the_collective_and_the_missing_rank),
+        CPU_TEST(a_rank_that_comes_after_the_time_out_names_itself),
         CPU_TEST(a_rank_that_leaves_ends_the_wait_at_once),
         CPU_TEST(collectives_of_different_sizes_are_an_error),
         CPU_TEST(a_short_message_is_an_error),

@@ -315,6 +315,9 @@ static void a_stalled_peer_times_out_and_frees_the_stream(void **state) {
     tess_stream *stream = tess_context_stream(context);
     tess_group *other = second_group(context);
     float *value = own_floats(context, 1, 1);
+    tess_mesh *mesh = NULL;
+    ALL_OK(tess_mesh_create(context, &(tess_axis){"pp", 2}, 1, NULL, &mesh));
+    tess_mesh_release(&mesh);
     become_impatient(context, other, value);
     if (test_rank() == 0) {
         tess_stream_range_begin(stream, "backward", "layer.3");
@@ -322,7 +325,8 @@ static void a_stalled_peer_times_out_and_frees_the_stream(void **state) {
         tess_stream_range_end(stream);
         add_up(other, stream, value); /* a second communicator to abort, unless it is too late */
         EXPECT_ERROR(tess_stream_sync(stream), TESS_ERR_TIMEOUT,
-                     "all-reduce in 'backward layer.3': timed out after 0.3 s");
+                     "all-reduce in 'backward layer.3': timed out after 0.3 s waiting for the "
+                     "other ranks; rank 1 (pipeline stage 1) has stalled");
     }
     ALL_TRUE(true);
     /* NCCL's abort may wait for the other ranks of the host to abort too. */

@@ -2,6 +2,8 @@
  * and the search for layouts. parity.c holds their losses to PyTorch's. */
 #include "tests/llama/launch.h"
 
+#include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -119,6 +121,31 @@ static void bad_layouts_are_refused(void **state) {
     expect_refusal(1, 2, "need each other", UNEVEN "--plan --gpus 2");
 }
 
+static int rank_of(pid_t process) {
+    FILE *environment = fopen(text_of("/proc/%d/environ", process), "r");
+    assert_non_null(environment);
+    int rank = -1;
+    char *entry = NULL;
+    for (size_t room = 0; getdelim(&entry, &room, 0, environment) > 0;) {
+        if (strncmp(entry, "PMIX_RANK=", 10) == 0 || strncmp(entry, "PMI_RANK=", 9) == 0)
+            rank = (int)strtol(strchr(entry, '=') + 1, NULL, 10);
+    }
+    free(entry);
+    fclose(environment);
+    return rank;
+}
+
+/* Most ranks wait for the stopped one only through others. */
+static void a_time_out_names_the_stalled_stage(void **state) {
+    setenv("TESSERA_TIMEOUT", "6", 1);
+    const run r = start(6, UNEVEN "--pp 3 --tp 2 --accumulate 4 --steps 1000000 --json");
+    await_output(&r, "\"step\": 2,");
+    const pid_t stopped = last_rank(&r);
+    const int rank = rank_of(stopped);
+    assert_int_equal(kill(stopped, SIGSTOP), 0);
+    await_output(&r, text_of("; rank %d (pipeline stage %d) has stalled", rank, rank / 2));
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest round_trip[] = {RUN_TEST(a_pipeline_s_checkpoint_resumes_along_cp)};
     const struct CMUnitTest search[] = {RUN_TEST(the_search_lists_layouts_that_fit)};
@@ -127,7 +154,9 @@ int main(int argc, char **argv) {
                                        RUN_TEST(a_pipeline_samples_and_validates_like_one_rank),
                                        RUN_TEST(bad_layouts_are_refused)};
     const struct CMUnitTest tight[] = {RUN_TEST(stages_that_do_not_fit_whole_are_resharded)};
+    const struct CMUnitTest stall[] = {RUN_TEST(a_time_out_names_the_stalled_stage)};
     const test_group groups[] = {TEST_GROUP("round_trip", round_trip), TEST_GROUP("search", search),
-                                 TEST_GROUP("rules", rules), TEST_GROUP("tight", tight)};
+                                 TEST_GROUP("rules", rules), TEST_GROUP("tight", tight),
+                                 TEST_GROUP("stall", stall)};
     return run_group(argc, argv, groups, sizeof groups / sizeof *groups);
 }

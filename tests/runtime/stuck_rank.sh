@@ -21,9 +21,18 @@ ends() {
 
 # The jobs mostly sleep, so they run side by side.
 jobs=()
-ends stalls 'all-reduce.*backward layer\.7.*rank 2' & jobs+=($!)
-ends stalls 'all-reduce.*backward layer\.7' TESSERA_SHM=0 & jobs+=($!)
-ends stalls-in-set-up 'creating mesh dp=3: another rank did not arrive' & jobs+=($!)
+stage='; rank 2 \(pipeline stage 1\) has'
+ends stalls-in-line "$stage stalled" TESSERA_STREAMS=threads & jobs+=($!)
+ends stalls-in-line-receiving "$stage probably stalled" TESSERA_STREAMS=threads & jobs+=($!)
+ends waits-in-line '; all ranks are waiting' TESSERA_STREAMS=threads & jobs+=($!)
+if [ "${TESSERA_TEST_DEVICE-}" = cuda ]; then
+    for job in "${jobs[@]}"; do wait "$job"; done
+    exit
+fi
+for shm in 0 1; do
+    ends stalls 'all-reduce.*backward layer\.7.*; rank 2 has stalled' TESSERA_SHM=$shm & jobs+=($!)
+done
+ends stalls-in-set-up 'mesh dp=3: another rank did not arrive.*; rank 2 has stalled' & jobs+=($!)
 ends stays-out-of-a-group 'rank 1: creating a group: another rank did not arrive' & jobs+=($!)
 for shm in 0 1; do
     TESSERA_TIMEOUT=3 TESSERA_SHM=$shm timeout 60 "$mpiexec" -n 3 "$program" suspends & jobs+=($!)

@@ -82,6 +82,13 @@ int MPI_Testany(int count, MPI_Request requests[], int *index, int *done, MPI_St
     AnnotateIgnoreWritesEnd(__FILE__, __LINE__);
     return code;
 }
+
+int MPI_Iprobe(int source, int tag, MPI_Comm comm, int *found, MPI_Status *status) {
+    AnnotateIgnoreWritesBegin(__FILE__, __LINE__);
+    const int code = PMPI_Iprobe(source, tag, comm, found, status);
+    AnnotateIgnoreWritesEnd(__FILE__, __LINE__);
+    return code;
+}
 #endif
 
 /* Sleeps while it waits, since suites run more ranks than there are cores. */

@@ -30,9 +30,7 @@ static void abandon(const tess_transport *transport) {
 static tess_status time_out(const tess_transport *transport, const char *what) {
     int32_t missing = 0;
     while (transport->requests[missing] == MPI_REQUEST_NULL) missing++;
-    return TESS_FAIL(TESS_ERR_TIMEOUT, "%s: timed out after %g s waiting for rank %d", what,
-                     transport->control->context->opts.timeout_seconds,
-                     transport->group->ranks[missing % transport->control->size]);
+    return tess_transport_time_out(transport, missing % transport->control->size, what);
 }
 
 /* MPI advances only while it is polled. A thread that shares its core with computation naps from
@@ -64,7 +62,7 @@ static tess_status wait_for_any(const tess_transport *transport, int *index, int
         }
         TESS_TRY(tess_context_status(context));
         const double waited = tess_stopwatch_read(&watch, LONGEST_NAP_SECONDS);
-        if (waited > context->opts.timeout_seconds) return time_out(transport, what);
+        if (tess_wait_is_over(context, waited)) return time_out(transport, what);
         pause_polling(transport, waited);
     }
 }

@@ -96,16 +96,13 @@ static void spin(const window *w, int32_t peer, double until_seconds) {
     }
 }
 
-static tess_status time_out(const tess_transport *transport, int32_t peer, const char *what) {
-    int32_t others = 0;
-    for (int32_t later = peer + 1; later < transport->control->size; later++) {
-        others += !has_arrived(transport->impl, later);
-    }
-    char more[32] = "";
-    if (others) snprintf(more, sizeof more, " and %d more", others);
-    return TESS_FAIL(TESS_ERR_TIMEOUT, "%s: timed out after %g s waiting for rank %d%s", what,
-                     transport->control->context->opts.timeout_seconds,
-                     transport->group->ranks[peer], more);
+tess_status tess_transport_time_out(const tess_transport *transport, int32_t peer,
+                                    const char *what) {
+    tess_context *context = transport->control->context;
+    return tess_time_out(context, !transport->background,
+                         TESS_FAIL(TESS_ERR_TIMEOUT, "%s: timed out after %g s waiting for rank %d",
+                                   what, context->opts.timeout_seconds,
+                                   transport->group->ranks[peer]));
 }
 
 static tess_status wait_for(const tess_transport *transport, int32_t peer, const char *what) {
@@ -124,8 +121,8 @@ static tess_status wait_for(const tess_transport *transport, int32_t peer, const
             return TESS_FAIL(TESS_ERR_TRANSPORT, "%s: rank %d left the job without taking part",
                              what, transport->group->ranks[peer]);
         }
-        if (tess_stopwatch_read(&watch, 1e-9 * NAP_NANOSECONDS) > context->opts.timeout_seconds) {
-            return time_out(transport, peer, what);
+        if (tess_wait_is_over(context, tess_stopwatch_read(&watch, 1e-9 * NAP_NANOSECONDS))) {
+            return tess_transport_time_out(transport, peer, what);
         }
         const struct timespec nap = {.tv_nsec = NAP_NANOSECONDS};
         atomic_fetch_add(&theirs->sleepers, 1);

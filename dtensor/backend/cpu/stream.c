@@ -106,8 +106,11 @@ static tess_status run_wait(const void *data) {
     const wait_args *args = data;
     if (tess_point_reached(args->point)) return TESS_OK;
     const double start = tess_clock_seconds();
+    const bool held_up = args->exposed && args->point.communication;
+    atomic_fetch_add(&args->context->roll.held_up, held_up);
     tess_point_wait(args->point);
-    if (args->exposed && args->point.communication) tess_cpu_add_exposed(args->context, start);
+    atomic_fetch_sub(&args->context->roll.held_up, held_up);
+    if (held_up) tess_cpu_add_exposed(args->context, start);
     return TESS_OK;
 }
 

@@ -69,6 +69,10 @@ bool tess_direct_takes(const tess_transport *transport, const tess_collective *o
 tess_status tess_direct_run(tess_transport *transport, const tess_collective *batch, int32_t count,
                             const char *what);
 
+/* Fails the context over a member that has not come. */
+tess_status tess_transport_time_out(const tess_transport *transport, int32_t peer,
+                                    const char *what);
+
 /* The error for a member that is in some other collective. */
 tess_status tess_transport_mismatch(const tess_transport *transport, int32_t peer,
                                     const char *what);

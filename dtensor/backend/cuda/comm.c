@@ -50,11 +50,12 @@ static tess_status look(tess_cuda *cuda, const tess_cuda_comm *comm, tess_stopwa
     *finished = state == ncclSuccess;
     if (*finished) return TESS_OK;
     if (state != ncclInProgress) return nccl_error(cuda, state, what);
-    const double limit = cuda->context->opts.timeout_seconds;
-    if (tess_stopwatch_read(watch, 0) <= limit) return TESS_OK;
-    return TESS_FAIL(TESS_ERR_TIMEOUT,
-                     "%s: timed out after %g s waiting for the other ranks to connect", what,
-                     limit);
+    if (!tess_wait_is_over(cuda->context, tess_stopwatch_read(watch, 0))) return TESS_OK;
+    return tess_time_out(
+        cuda->context, true,
+        TESS_FAIL(TESS_ERR_TIMEOUT,
+                  "%s: timed out after %g s waiting for the other ranks to connect", what,
+                  cuda->context->opts.timeout_seconds));
 }
 
 static tess_status accepted(const tess_cuda *cuda, ncclResult_t result, const char *what) {
@@ -137,7 +138,7 @@ static tess_status group_create(tess_group *group) {
     if (status == TESS_OK) status = tess_cuda_comm_lock(cuda, comm);
     if (status != TESS_OK) {
         discard(cuda, comm);
-        return status == TESS_ERR_TIMEOUT ? tess_context_fail(cuda->context, status) : status;
+        return status;
     }
     comm->next = cuda->comms;
     cuda->comms = comm;

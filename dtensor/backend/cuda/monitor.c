@@ -135,11 +135,25 @@ double tess_cuda_exposed_seconds(tess_context *context) {
     return seconds;
 }
 
-static void time_out(tess_cuda *cuda, const char *label) {
-    tess_context_fail(cuda->context, TESS_FAIL(TESS_ERR_TIMEOUT,
-                                               "%s: timed out after %g s waiting for the other "
-                                               "ranks; one has stalled, died or skipped it",
-                                               label, cuda->context->opts.timeout_seconds));
+static void time_out(tess_cuda *cuda, bool held_up, const char *label) {
+    tess_time_out(cuda->context, held_up,
+                  TESS_FAIL(TESS_ERR_TIMEOUT,
+                            "%s: timed out after %g s waiting for the other ranks", label,
+                            cuda->context->opts.timeout_seconds));
+}
+
+/* Whether the compute stream is inside a span. The lock is held. */
+static bool compute_is_held_up(tess_cuda *cuda) {
+    const tess_cuda_monitor *monitor = cuda->monitor;
+    for (uint64_t i = monitor->oldest; i < monitor->next; i++) {
+        const span *candidate = &monitor->spans[i % MAX_SPANS];
+        bool started = false, finished = false;
+        if (!candidate->exposed) continue;
+        if (tess_cuda_query_event(cuda, candidate->end, &finished) != TESS_OK) break;
+        if (!finished)
+            return tess_cuda_query_event(cuda, candidate->start, &started) == TESS_OK && started;
+    }
+    return false;
 }
 
 /* A batch's time runs from when its stream reaches it, so that a long queue of work before it does
@@ -148,9 +162,8 @@ static void check_deadline(tess_cuda *cuda, span *batch) {
     bool started = false;
     if (tess_cuda_query_event(cuda, batch->start, &started) != TESS_OK || !started) return;
     const double waited = tess_stopwatch_read(&batch->running, 1.0 / ROUNDS_PER_SECOND);
-    if (waited > cuda->context->opts.timeout_seconds) {
-        time_out(cuda, batch->label);
-    }
+    if (tess_wait_is_over(cuda->context, waited))
+        time_out(cuda, compute_is_held_up(cuda), batch->label);
 }
 
 static struct timespec from_now(clockid_t clock, time_t seconds, long nanoseconds) {
@@ -210,11 +223,13 @@ static void *run_watchdog(void *user) {
     tess_error_set_rank(cuda->context->control.rank);
     while (await_round(cuda)) {
         char label[TESS_LABEL_BYTES];
-        if (!pending_label(monitor, label)) continue;
+        /* The timer is also silent while it calls the roll. */
+        if (atomic_load(&cuda->context->roll.called) || !pending_label(monitor, label)) continue;
         const int rounds = atomic_fetch_add(&monitor->silent_rounds, 1) - ROUNDS_PER_SECOND;
         if (rounds < 0) continue;
+        if (tess_wait_is_over(cuda->context, (double)rounds / ROUNDS_PER_SECOND))
+            time_out(cuda, true, label);
         tess_cuda_comms_poll(cuda, label);
-        if (rounds > cuda->context->opts.timeout_seconds * ROUNDS_PER_SECOND) time_out(cuda, label);
     }
     if (tess_context_failed(cuda->context)) tess_cuda_comms_abort(cuda);
     return NULL;

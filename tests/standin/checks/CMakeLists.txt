@@ -38,6 +38,12 @@ tess_add_test(cuda_faults.standin.hung_abort RANKS 2 LABELS standin slow
 tess_add_test(cuda_faults.standin.abandoned LABELS standin slow
               ENV ${on_cuda} TESSERA_TEST_FILTER=*_is_abandoned COMMAND test_cuda_faults)
 
+add_executable(stuck_rank_standin ../../runtime/stuck_rank.c)
+target_link_libraries(stuck_rank_standin PRIVATE tessera_standin)
+tess_add_test(stuck_rank.standin LABELS standin ENV ${on_cuda}
+              COMMAND ${PROJECT_SOURCE_DIR}/tests/runtime/stuck_rank.sh ${MPIEXEC_EXECUTABLE}
+                      $<TARGET_FILE:stuck_rank_standin>)
+
 # add_mutant(<name> <file> <text> <replacement> <objects> <ranks> <test> <output> [<name=value>...])
 # Builds a suite with one of the back end's files spoiled. The test must then fail with <output>.
 function(add_mutant name file text replacement objects ranks test output)
