@@ -142,7 +142,10 @@ static void without_the_mode_the_same_draws_differ(void **state) {
     for (int number = 0; number < 2; number++) {
         seed = 1000003U * (unsigned)number + 17;
         const job j = draw_job(number);
-        const run alone = train("%s", j.flags), spread = train("%s %s", j.flags, draw_mesh(j, 4));
+        /* A pipeline alone changes no sum. */
+        const char *mesh = draw_mesh(j, 4);
+        while (!strstr(mesh, "--pp 1 ")) mesh = draw_mesh(j, 4);
+        const run alone = train("%s", j.flags), spread = train("%s %s", j.flags, mesh);
         assert_string_not_equal(last_digest(&alone), last_digest(&spread));
     }
     unsetenv("TESSERA_THREADS");
