@@ -1,4 +1,13 @@
-/* What tests can ask of the CUDA stand-in. docs/cuda.md lists its rules and its variables. */
+/* What tests can ask of the CUDA stand-in. docs/cuda.md lists its rules. Its variables are:
+ *
+ *   STANDIN_SEED      another order of streams
+ *   STANDIN_LAZY=1    always run only what a wait depends on
+ *   STANDIN_REPORT=1  print the allocations, host waits, launches and misaligned products at exit
+ *   STANDIN_FLOAT8=0  cuBLASLt refuses every product
+ *   STANDIN_KEYS=0    guard device memory with mprotect, as on CPUs without protection keys
+ *   STANDIN_GPUS, STANDIN_MEMORY, STANDIN_SM  the number of GPUs, their bytes and architecture
+ *   STANDIN_DRIVER, STANDIN_NCCL              those version numbers
+ *   STANDIN_MISSING   a library that cannot be loaded */
 #ifndef TESS_TESTS_STANDIN_STANDIN_H
 #define TESS_TESTS_STANDIN_STANDIN_H
 
