@@ -154,13 +154,6 @@ tess_status llama_weights_find(llama_trainer *t) {
     return path && t->config.tied ? untie_if_stored_apart(t, path) : TESS_OK;
 }
 
-static bool lists(const tess_state_dict *dict, const char *name) {
-    for (int64_t i = 0; i < tess_state_dict_count(dict); i++) {
-        if (strcmp(tess_state_dict_name(dict, i), name) == 0) return true;
-    }
-    return false;
-}
-
 static tess_status list_state(const llama_trainer *t, const char *path, bool with_optimizer,
                               stored_ends *ends, tess_state_dict **dict) {
     tess_reader *reader = NULL;
@@ -176,9 +169,9 @@ static tess_status list_state(const llama_trainer *t, const char *path, bool wit
     TRY(llama_lora_keep(*dict, false));
     if (!t->config.tied) return TESS_OK;
     /* Tied weights are stored under either name, or both. Keeps one that is there. */
-    if (lists(*dict, STORED(LLAMA_HEAD_NAME)))
+    if (tess_state_dict_find(*dict, STORED(LLAMA_HEAD_NAME)))
         TRY(tess_state_dict_remove(*dict, STORED(LLAMA_HEAD_NAME)));
-    if (!only_head || !lists(*dict, STORED(LLAMA_EMBEDDING_NAME))) return TESS_OK;
+    if (!only_head || !tess_state_dict_find(*dict, STORED(LLAMA_EMBEDDING_NAME))) return TESS_OK;
     return tess_state_dict_rename(*dict, STORED(LLAMA_EMBEDDING_NAME), STORED(LLAMA_HEAD_NAME));
 }
 
@@ -199,13 +192,14 @@ static tess_status check_leftovers(const char *path, const tess_load_report *rep
 static tess_status load_state(const llama_trainer *t, const char *path, bool with_optimizer) {
     static const char *const only[] = {STORED("*"), "optim/*/*exp_avg*", "optim/*/step",
                                        "optim/*/momentum_buffer"};
+    const int64_t used = with_optimizer ? COUNT(only) - (t->options->optimizer != LLAMA_MUON) : 1;
     stored_ends ends = {0};
     char optim[sizeof "optim/" + sizeof ends.prefix];
     const tess_rename renames[] = {
         {optim, "optim/"}, {"optim/", "optim/"}, {ends.prefix, STORED("")}};
-    const tess_load_opts opts = TESS_LOAD_OPTS(.allow = TESS_KEY_UNEXPECTED, .only = only,
-                                               .only_count = with_optimizer ? COUNT(only) : 1,
-                                               .renames = renames, .rename_count = COUNT(renames));
+    const tess_load_opts opts =
+        TESS_LOAD_OPTS(.allow = TESS_KEY_UNEXPECTED, .only = only, .only_count = used,
+                       .renames = renames, .rename_count = COUNT(renames));
     const tess_set_state_opts lax = TESS_SET_STATE_OPTS(.allow_unexpected = true);
     tess_state_dict *dict = NULL;
     tess_load_report *report = NULL;

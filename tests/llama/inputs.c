@@ -381,6 +381,19 @@ static void tied_weights_and_old_buffers_may_be_stored_any_way(void **state) {
         const run r = train(QUICK "--model %d --data uneven/tokens.bin", i);
         expect_same_steps(&r, &usual, 1, 2, 0);
     }
+    const run staged = train(QUICK "--model 0 --data uneven/tokens.bin --pp 3");
+    expect_same_steps(&staged, &usual, 1, 2, 1e-5);
+}
+
+/* The copy has the tensors alone, and so no position in the data. */
+static void another_program_s_checkpoint_resumes(void **state) {
+    const char *flags = QUICK "--model uneven --data uneven/tokens.bin";
+    const run whole = train("%s --save run --save-every 1", flags);
+    copy_weights("theirs.safetensors", "run/step-1", "model/model.embed_tokens.weight",
+                 "model/lm_head.weight", false);
+    const run rest = train("%s --pp 2 --resume theirs.safetensors", flags);
+    expect_contains(rest.err, "is another program's");
+    expect_same_steps(&rest, &whole, 2, 2, 1e-5);
 }
 
 static void other_weight_files_are_passed_over_and_an_adapter_is_mentioned(void **state) {
@@ -469,6 +482,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest models[] = {
         RUN_TEST(older_config_spellings_mean_the_same),
         RUN_TEST(tied_weights_and_old_buffers_may_be_stored_any_way),
+        RUN_TEST(another_program_s_checkpoint_resumes),
         RUN_TEST(other_weight_files_are_passed_over_and_an_adapter_is_mentioned),
         RUN_TEST(a_stored_head_that_differs_is_kept),
         RUN_TEST(weights_are_loaded_or_refused),
