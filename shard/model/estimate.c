@@ -49,7 +49,8 @@ typedef struct outlines {
     tess_box *boxes;
     tess_unit_outline *units;
     tess_unit_opts *opts;
-    int32_t param_count, box_count, unit_count;
+    int32_t param_count, unit_count;
+    int64_t box_count;
 } outlines;
 
 static tess_status outline_part(const tess_model_plan *plan, const tess_model_unit *unit,

@@ -114,31 +114,34 @@ cleanup:
 }
 
 /* A pipeline's passes follow no one order, so each unit prefetches those behind it in its stage. */
-static tess_status chain(tess_model *m, tess_pass pass, tess_unit **handles) {
+static tess_status chain(tess_model *m, tess_pass pass) {
     const tess_model_plan *plan = &m->plan;
     const bool backward = pass == TESS_PASS_BACKWARD;
-    if (backward && plan->fsdp.backward_prefetch == TESS_BACKWARD_NONE) return TESS_OK;
+    if (plan->stage_count == 1 || (backward && plan->fsdp.backward_prefetch == TESS_BACKWARD_NONE))
+        return TESS_OK;
+    tess_unit **handles = NULL;
+    TESS_TRY(TESS_NEW(handles, plan->unit_count));
+    tess_status status = TESS_OK;
     int32_t first = plan->unit_count, end = first, stage = -1;
-    for (int32_t i = 0; i < plan->unit_count; i++) {
+    for (int32_t i = 0; i < plan->unit_count && status == TESS_OK; i++) {
         const tess_model_unit *unit = &plan->units[backward ? i : plan->unit_count - 1 - i];
         tess_unit *handle = tess_model_handle(unit);
         if (!handle || !tess_model_runs(plan, unit)) continue;
         if (backward && unit->end <= plan->first_trained) continue;
         if (unit->stage != stage) end = first;
         stage = unit->stage;
-        TESS_TRY(tess_unit_set_prefetch(handle, pass, handles + first, end - first));
+        status = tess_unit_set_prefetch(handle, pass, handles + first, end - first);
         handles[--first] = handle;
     }
-    return TESS_OK;
+    free((void *)handles);
+    return status;
 }
 
 tess_status tess_model_add_units(tess_model *m) {
     const tess_model_plan *plan = &m->plan;
     tess_group *everyone = tess_mesh_group(m->mesh);
     tess_param_spec *specs = NULL;
-    tess_unit **handles = NULL;
     tess_status status = TESS_NEW(specs, plan->site.param_count);
-    if (status == TESS_OK) status = TESS_NEW(handles, plan->unit_count);
     for (int32_t i = 0; status == TESS_OK && i < plan->site.param_count; i++) {
         status = tess_tp_plan_dtensor(plan->site.params[i].plan, 0, m->tp, TESS_F32,
                                       &m->params[i].layout);
@@ -146,14 +149,13 @@ tess_status tess_model_add_units(tess_model *m) {
     TESS_TRY_GOTO(tess_group_agree(everyone, status));
     TESS_TRY_GOTO(tess_fsdp_create(m->mesh, "dp", &plan->fsdp, &m->fsdp));
     status = add_parts(m, specs);
-    if (status == TESS_OK && plan->stage_count > 1) status = chain(m, TESS_PASS_FORWARD, handles);
-    if (status == TESS_OK && plan->stage_count > 1) status = chain(m, TESS_PASS_BACKWARD, handles);
+    if (status == TESS_OK) status = chain(m, TESS_PASS_FORWARD);
+    if (status == TESS_OK) status = chain(m, TESS_PASS_BACKWARD);
     /* The loss is already a mean over every rank's tokens, so gradients are summed. */
     if (status == TESS_OK) status = tess_fsdp_set_grad_divisor(m->fsdp, NULL, 1);
     TESS_TRY_GOTO(tess_group_agree(everyone, status));
     status = tess_fsdp_prepare(m->fsdp);
 cleanup:
     free(specs);
-    free((void *)handles);
     return status;
 }
