@@ -73,13 +73,16 @@ static bool economize(llama_options *o, int64_t samples) {
 /* A mesh that the model refuses is left out. */
 static tess_status try_mesh(search *s, llama_options o) {
     const llama_options *given = s->given;
-    const int64_t pins[][2] = {{given->pp, o.pp},
-                               {given->dp, o.dp},
-                               {given->ep, o.ep},
-                               {given->cp, o.cp},
-                               {given->tp, o.tp}};
+    const struct {
+        const char *flag;
+        bool changed;
+    } pins[] = {{"--pp", o.pp != given->pp},
+                {"--dp", o.dp != given->dp},
+                {"--ep", o.ep != given->ep},
+                {"--cp", o.cp != given->cp},
+                {"--tp", o.tp != given->tp}};
     for (int i = 0; i < COUNT(pins); i++) {
-        if (pins[i][0] > 1 && pins[i][0] != pins[i][1]) return TESS_OK;
+        if (pins[i].changed && llama_options_given(given, pins[i].flag)) return TESS_OK;
     }
     if (o.replicate * o.dp > o.batch || o.cp > o.seq || o.tp > s->config->heads) return TESS_OK;
     const int64_t samples = ceil_div(o.batch, o.replicate * o.dp);

@@ -145,7 +145,8 @@ static tess_status check_combination(const llama_options *o) {
         1 << 24) {
         return USAGE("--pp x --replicate x --dp x --cp x --tp is above 2^24 ranks");
     }
-    if (o->dp % o->ep) return USAGE("--ep must divide --dp, whose ranks hold the experts");
+    if (o->dp % o->ep && !o->gpus)
+        return USAGE("--ep must divide --dp, whose ranks hold the experts");
     if (o->pp == 1 && (o->interleave > 1 || o->pp_reshard)) {
         return USAGE("--interleave and --pp-reshard need --pp");
     }
@@ -160,6 +161,13 @@ tess_status llama_options_parse(llama_options *options, int argc, char **argv) {
     TRY(flags_parse(&(command_line){flags, COUNT(flags)}, options->words, options));
     if (options->steps < 0) options->steps = options->epochs ? INT32_MAX : 20;
     return options->help || options->version ? TESS_OK : check_combination(options);
+}
+
+bool llama_options_given(const llama_options *options, const char *word) {
+    for (char **at = options->words; *at; at++) {
+        if (strcspn(*at, "=") == strlen(word) && strncmp(*at, word, strlen(word)) == 0) return true;
+    }
+    return false;
 }
 
 static bool is_stored(const flag *f) {

@@ -40,6 +40,9 @@ typedef struct llama_options {
 /* Fills all of `options`, also on failure, when the message says what is wrong with the usage. */
 tess_status llama_options_parse(llama_options *options, int argc, char **argv);
 
+/* Whether the command line has the flag `word`, such as "--tp". */
+bool llama_options_given(const llama_options *options, const char *word);
+
 /* A new object from "--name" to the value as it would be typed: of all flags, or only of those that
  * checkpoints store. NULL if memory runs out. */
 json_t *llama_options_describe(const llama_options *options, bool only_stored);

@@ -107,6 +107,9 @@ static void the_search_lists_layouts_that_fit(void **state) {
     }
     assert_int_equal(
         json_array_size(train("%s --plan --gpus 4 --gpu-memory 1000 --cp 4", flags).lines), 1);
+    const run pinned = train("%s --plan --gpus 4 --gpu-memory 1000 --ep 2 --pp 1 --tp=1", flags);
+    assert_int_equal(json_array_size(pinned.lines), 2);
+    expect_contains(pinned.out, "\"--dp 2 --ep 2 --cp 2\"");
     expect_refusal(1, 1, "no layout fits in 0.1 GB",
                    text_of("%s --plan --gpus 4 --gpu-memory 0.1", flags));
     expect_refusal(1, 1, "no layout on 4 GPUs",
