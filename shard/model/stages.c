@@ -36,6 +36,20 @@ bool tess_model_holds(const tess_model_plan *plan, const tess_model_unit *unit, 
     return holds;
 }
 
+/* A replica of a borrower would need one of its lender, which none of its rank's passes use. */
+static tess_status share_lenders(tess_model_plan *plan) {
+    for (int32_t i = plan->loan_count - 1; i >= 0; i--) {
+        const tess_model_loan loan = plan->loans[i];
+        loan.lender->shared |= loan.lender->stage != loan.borrower->stage;
+        if (loan.lender == loan.borrower || !loan.borrower->shared) continue;
+        return TESS_FAIL(TESS_ERR_UNSUPPORTED,
+                         "another pipeline stage is tied to \"%s\", which is itself tied to "
+                         "\"%s\": tie to the first use, or give the lent parameter its own scope",
+                         loan.borrower->name, loan.lender->name);
+    }
+    return TESS_OK;
+}
+
 /* The last layer's backward pass always runs, since it may hold the loss. */
 static void settle_backward(tess_model_plan *plan) {
     int32_t param = 0;
@@ -43,9 +57,6 @@ static void settle_backward(tess_model_plan *plan) {
     while (plan->first_trained + 1 < plan->layer_count &&
            plan->layers[plan->first_trained + 1].first_param <= param) {
         plan->first_trained++;
-    }
-    for (const tess_model_loan *loan = plan->loans; loan < plan->loans + plan->loan_count; loan++) {
-        loan->lender->shared |= loan->lender->stage != loan->borrower->stage;
     }
     tess_model_unit *const end = plan->units + plan->unit_count;
     for (tess_model_unit *unit = plan->units; unit < end; unit++) {
@@ -144,6 +155,7 @@ tess_status tess_model_plan_stages(tess_model_plan *plan) {
     TESS_TRY(tess_schedule_create(&opts, &plan->training));
     opts.forward_only = true;
     TESS_TRY(tess_schedule_create(&opts, &plan->inference));
+    TESS_TRY(share_lenders(plan));
     settle_backward(plan);
     lay_out(plan);
     return TESS_OK;

@@ -427,6 +427,27 @@ static tess_status backward_sum(void *state, const tess_layer_pass *p) {
 
 static const tess_layer_ops sum_layer = TESS_LAYER_OPS(0, declare_sum, forward_sum, backward_sum);
 
+static tess_status declare_param(void *state, const void *opts, tess_layer_setup *setup) {
+    return tess_layer_add_param(setup, opts, NULL);
+}
+
+static void a_chain_of_ties_across_stages_is_refused(void **state) {
+    const tess_layer_ops ops = TESS_LAYER_OPS(0, declare_param, forward_sum, backward_sum);
+    const tess_layer_param first = TESS_LAYER_PARAM("w", TESS_SHAPE(WIDTH), TESS_TP_SEQUENCE);
+    tess_layer_param second = first, third = first;
+    second.tied_to = "a.w";
+    third.tied_to = "b.w";
+    const tess_layer layers[] = {TESS_LAYER(&ops, &first, "a"), TESS_LAYER(&ops, &second, "b"),
+                                 TESS_LAYER(&sum_layer, &third, "c")};
+    const tess_axis axes[] = {{"pp", 3}, {"dp", 1}, {"tp", 1}};
+    const tess_model_opts opts = TESS_MODEL_OPTS(SAMPLES, LENGTH, .input_width = WIDTH);
+    tess_model_info info = TESS_MODEL_INFO;
+    EXPECT_ERROR(tess_model_estimate(axes, 3, 0, TESS_DEVICE_CPU, 1, layers, 3, &opts, &info),
+                 TESS_ERR_UNSUPPORTED, "itself tied to \"a\"");
+    third.tied_to = "a.w";
+    EXPECT_OK(tess_model_estimate(axes, 3, 0, TESS_DEVICE_CPU, 1, layers, 3, &opts, &info));
+}
+
 static void a_model_may_end_in_its_own_loss(void **state) {
     const tess_embedding_opts table = TESS_EMBEDDING_OPTS("table", 1, 4 * 12);
     const tess_layer layers[] = {TESS_LAYER(tess_embedding_layer(), &table),
@@ -520,6 +541,7 @@ int main(void) {
         RANK_TEST(uneven_models_have_no_misaligned_product),
         RANK_TEST(experts_wait_once_a_layer_and_allocate_nothing),
         RANK_TEST(adapters_learn_alike_on_every_mesh),
+        RANK_TEST(a_chain_of_ties_across_stages_is_refused),
         RANK_TEST(a_model_may_end_in_its_own_loss),
         RANK_TEST(bad_models_are_refused_on_every_rank),
         RANK_TEST(bad_batches_are_refused)};
