@@ -64,7 +64,11 @@ static tess_status run_step(tess_model *m, const tess_batch *given, tess_nn_run 
     run.position = own_position(m, run.position);
     run.data_group = m->data_group;
     run.micro_batches = plan->opts.micro_batches;
-    run.filled_micro_batches = tess_min(run.micro_batches, plan->step_samples);
+    /* The balancing loss is a mean over the micro-batches in which any rank has a sample. */
+    double filled = (double)tess_max(1, tess_min(run.micro_batches, batch.samples));
+    if (plan->site.experts.state && run.micro_batches > 1)
+        TESS_TRY(tess_group_host_all_reduce(m->data_group, &filled, 1, TESS_MAX));
+    run.filled_micro_batches = (int64_t)filled;
     run.kernels = tess_nn_kernels_for(plan->site.setup.device);
     run.dtype = plan->opts.dtype;
     run.ways = tess_nn_ways(&plan->site);

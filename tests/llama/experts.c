@@ -8,6 +8,13 @@
 #define MIXTRAL "--model families/mixtral " DATA
 #define QWEN "--model families/qwen3_moe " DATA
 
+static void a_short_last_batch_keeps_the_balancing_loss_s_weight(void **state) {
+    const char *flags = MIXTRAL "--batch 43 --epochs 1 --lr 0 --balance 1";
+    const run whole = train("%s", flags), cut = train("%s --dp 2 --ep 2 --accumulate 3", flags);
+    assert_true(figure(&whole, 2, "targets") == 9);
+    expect_same_steps(&cut, &whole, 2, 2, 1e-5);
+}
+
 static void a_checkpoint_resumes_with_another_ep(void **state) {
     const run whole = train(MIXTRAL "--balance 0.1 --dp 2 --ep 2 --save a --save-every 2");
     const run same = train(MIXTRAL "--stored-settings --dp 2 --ep 2 --resume a/step-2");
@@ -91,7 +98,9 @@ static void bad_configs_are_refused(void **state) {
 }
 
 int main(int argc, char **argv) {
-    const struct CMUnitTest round_trip[] = {RUN_TEST(a_checkpoint_resumes_with_another_ep)};
+    const struct CMUnitTest round_trip[] = {
+        RUN_TEST(a_checkpoint_resumes_with_another_ep),
+        RUN_TEST(a_short_last_batch_keeps_the_balancing_loss_s_weight)};
     const struct CMUnitTest rules[] = {RUN_TEST(other_options_do_not_depend_on_the_mesh),
                                        RUN_TEST(the_step_line_shows_the_imbalance),
                                        RUN_TEST(the_plan_gives_the_traffic_of_an_even_load),
