@@ -216,8 +216,10 @@ static tess_status estimate(const tess_model_plan *plan, tess_model_info *out) {
     add_activation_traffic(plan, &info);
     /* Sums wait on the device for the last micro-batch if they are exact, or if they are offloaded
      * after an all-reduce. */
-    if ((plan->opts.exact || (costs.host_bytes && costs.all_reduce_bytes)) && passes > 1) {
-        info.buffer_bytes += costs.gradient_bytes * (plan->opts.exact ? 2 : 1);
+    const bool replicated = costs.all_reduce_bytes > shared.all_reduce_bytes;
+    if ((plan->opts.exact || (costs.host_bytes && replicated)) && passes > 1) {
+        info.buffer_bytes +=
+            (costs.gradient_bytes - shared.gradient_bytes) * (plan->opts.exact ? 2 : 1);
     }
     info.device_bytes = info.weight_bytes + info.gradient_bytes + info.optimizer_bytes +
                         info.buffer_bytes + info.activation_bytes - costs.host_bytes;

@@ -134,6 +134,7 @@ static void the_plan_matches_runs_with_every_option(void **state) {
     expect_plan_holds(
         UNEVEN "--model deep --seq 33 --pp 2 --dp 2 --accumulate 2 --interleave 2 --pp-reshard");
     expect_plan_holds(TINY "--seq 33 --pp 3 --accumulate 4 --recompute --exact --dtype bf16");
+    expect_plan_holds(UNEVEN "--seq 9 --pp 2 --accumulate 2 --pp-reshard --offload");
     expect_plan_holds(UNEVEN "--seq 200 --cp 3 --recompute --dtype bf16");
     expect_plan_holds(TINY "--seq 9 --optimizer muon");
     expect_plan_holds(TINY "--seq 9 --optimizer muon --dp 2 --tp 2 --offload");
