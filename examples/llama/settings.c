@@ -135,6 +135,7 @@ static tess_status describe_training(llama_trainer *t) {
         return NO_MEMORY;
     }
     if (!t->options->shuffle) json_object_del(t->settings, "--seed"); /* it has done its part */
+    if (t->options->balance < 0) json_object_del(t->settings, "--balance"); /* the config has it */
     return add_fingerprint(t->settings, "--data", &t->data);
 }
 

@@ -86,6 +86,8 @@ static void checkpoints_have_hugging_face_names(void **state) {
     assert_int_equal(tess_reader_info(reader)->tensor_count, 4 * (2 + 3 * 9));
     assert_string_equal(tess_reader_find_value(reader, "config", TESS_EVERY_RANK)->value.data,
                         read_file("uneven/config.json", NULL));
+    /* A checkpoint from before that flag would otherwise seem to have other settings. */
+    assert_null(strstr(tess_reader_find_value(reader, "settings", 0)->value.data, "--balance"));
     tess_reader_release(&reader);
 }
 
