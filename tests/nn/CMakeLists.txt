@@ -10,5 +10,5 @@ endif()
 tess_add_suite(nn_kernels SOURCES kernels.c attention.c routing.c ../backend/buffers.c
                RANKS 1 STANDIN_RANKS 1)
 tess_add_test(nn_kernels.3_threads ENV TESSERA_THREADS=3 COMMAND $<TARGET_FILE:test_nn_kernels>)
-tess_add_suite(nn_context SOURCES context.c ../shard/trace.c RANKS 4 DELAYED_RANKS 2 3
+tess_add_suite(nn_context SOURCES context.c LIBRARIES tess_shard_tests RANKS 4 DELAYED_RANKS 2 3
                STANDIN_RANKS 3)

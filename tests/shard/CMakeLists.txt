@@ -1,4 +1,4 @@
-add_library(tess_shard_test_support OBJECT reference.c support.c toy.c)
+add_library(tess_shard_test_support OBJECT reference.c support.c toy.c trace.c)
 target_compile_options(tess_shard_test_support PRIVATE -O1)
 target_link_libraries(tess_shard_test_support PUBLIC tess_test_settings)
 add_library(tess_shard_tests INTERFACE)
@@ -23,7 +23,7 @@ tess_add_suite(fsdp_memory SOURCES memory.c LIBRARIES tess_shard_tests RANKS 1 4
 tess_add_suite(fsdp_faults SOURCES faults.c LIBRARIES tess_shard_tests tess_allocation_faults
                RANKS 1 2)
 
-tess_add_suite(fsdp_schedule SOURCES schedule.c trace.c LIBRARIES tess_shard_tests)
+tess_add_suite(fsdp_schedule SOURCES schedule.c LIBRARIES tess_shard_tests)
 tess_add_test(fsdp_schedule.4 RANKS 4 LABELS threads ENV TESSERA_STREAMS=threads
               COMMAND $<TARGET_FILE:test_fsdp_schedule>)
 tess_add_suite(pipeline SOURCES pipeline.c RANKS 1)
