@@ -1,6 +1,6 @@
 add_library(tess_shard_test_support OBJECT reference.c support.c toy.c trace.c)
 target_compile_options(tess_shard_test_support PRIVATE -O1)
-target_link_libraries(tess_shard_test_support PUBLIC tess_test_settings)
+target_link_libraries(tess_shard_test_support PUBLIC tess_test_settings ${TESS_RUNTIME_DEPENDENCIES})
 add_library(tess_shard_tests INTERFACE)
 target_link_libraries(tess_shard_tests INTERFACE $<TARGET_OBJECTS:tess_shard_test_support>)
 add_dependencies(tess_shard_tests tess_shard_test_support)
