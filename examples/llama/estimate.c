@@ -89,7 +89,7 @@ static tess_status print_ranks(const llama_options *o, const llama_network *netw
     if (!o->json && pp_rank == 0) {
         printf("%s in %s on %s, %lld x %lld tokens a step\n",
                llama_format_params(row.param_numel).text, llama_dtype_name(o),
-               llama_format_mesh(o).text, (long long)o->batch, (long long)o->seq);
+               llama_format_mesh(o, "").text, (long long)o->batch, (long long)o->seq);
     }
     for (json_int_t first = 0, end = 1; end <= o->tp; end++) {
         if (end < o->tp) TRY(llama_estimate_rank(o, network, rank + end, &next));

@@ -165,13 +165,13 @@ llama_text llama_format_params(int64_t numel) {
     return out;
 }
 
-llama_text llama_format_mesh(const llama_options *o) {
+llama_text llama_format_mesh(const llama_options *o, const char *prefix) {
     const int64_t sizes[] = {o->pp, o->replicate, o->dp, o->ep, o->cp, o->tp};
     llama_text out = {""};
     for (int i = 0, used = 0; i < COUNT(sizes); i++) {
         if (sizes[i] == 1 && (i == LLAMA_PP || i == LLAMA_EP || i == LLAMA_CP)) continue;
         const char *joint = i == LLAMA_EP ? " with " : used ? " x " : "";
-        used += snprintf(out.text + used, sizeof out.text - used, "%s%s %lld", joint,
+        used += snprintf(out.text + used, sizeof out.text - used, "%s%s%s %lld", joint, prefix,
                          llama_link_names[i], (long long)sizes[i]);
     }
     return out;
@@ -211,8 +211,8 @@ void llama_report_start(const llama_trainer *t) {
     report_packing(t, &t->val_samples);
     if (o->json) return;
     llama_note(t, "%s in %s on %s; %s; attention: %s", llama_format_params(info.param_numel).text,
-               llama_dtype_name(o), llama_format_mesh(o).text, tess_context_describe(t->context),
-               info.attention);
+               llama_dtype_name(o), llama_format_mesh(o, "").text,
+               tess_context_describe(t->context), info.attention);
     if (info.trained_numel < info.param_numel) {
         llama_note(t, "%s are trained", llama_format_params(info.trained_numel).text);
     }

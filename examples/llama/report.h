@@ -90,8 +90,9 @@ typedef struct llama_text {
 /* Such as "1.25 GiB". */
 llama_text llama_format_bytes(int64_t bytes);
 
-/* Such as "replicate 1 x dp 2 x tp 4". Further axes appear if they are used. */
-llama_text llama_format_mesh(const llama_options *options);
+/* Such as "replicate 1 x dp 2 x tp 4", with `prefix` before each name, and any other axis in use.
+ */
+llama_text llama_format_mesh(const llama_options *options, const char *prefix);
 
 /* Such as "8.03 B parameters". */
 llama_text llama_format_params(int64_t numel);

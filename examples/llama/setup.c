@@ -90,8 +90,8 @@ static tess_status create_mesh(llama_trainer *t) {
         return FAIL(TESS_ERR_ARGUMENT,
                     "the mesh of %s has %lld ranks, but the job has %d; change those flags, or "
                     "launch with mpirun -n %lld",
-                    llama_format_mesh(o).text, (long long)ranks, tess_context_size(t->context),
-                    (long long)ranks);
+                    llama_format_mesh(o, "--").text, (long long)ranks,
+                    tess_context_size(t->context), (long long)ranks);
     }
     tess_axis axes[5];
     const int32_t axis_count = llama_network_axes(o, axes);

@@ -118,7 +118,8 @@ static void the_search_lists_layouts_that_fit(void **state) {
 
 static void bad_layouts_are_refused(void **state) {
     expect_refusal(2, 1, "5 units cannot fill 6 pipeline stages", UNEVEN "--pp 2 --interleave 3");
-    expect_refusal(1, 1, "pp 2 x replicate 1 x dp 1 x cp 3 x tp 1 has 6", UNEVEN "--pp 2 --cp 3");
+    expect_refusal(1, 1, "--pp 2 x --replicate 1 x --dp 1 x --cp 3 x --tp 1 has 6",
+                   UNEVEN "--pp 2 --cp 3");
     expect_refusal(1, 2, "need --pp", UNEVEN "--interleave 2");
     expect_refusal(1, 2, "--ep must divide --dp", UNEVEN "--ep 2");
     expect_refusal(1, 2, "need each other", UNEVEN "--plan --gpus 2");
