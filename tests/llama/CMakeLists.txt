@@ -79,10 +79,6 @@ tess_add_test(llama_from_pytorch LABELS python
               COMMAND sh -c [[test -n "$TESSERA_PYTHON" || exit 77 && "$TESSERA_PYTHON" "$@"]] sh
               ${CMAKE_CURRENT_SOURCE_DIR}/from_pytorch.py $<TARGET_FILE:tessera-llama>
               ${MPIEXEC_EXECUTABLE})
-tess_add_test(llama_to_transformers LABELS python
-              COMMAND sh -c [[test -n "$TESSERA_PYTHON" || exit 77 && "$TESSERA_PYTHON" "$@"]] sh
-              ${CMAKE_CURRENT_SOURCE_DIR}/to_transformers.py $<TARGET_FILE:tessera-llama>
-              $<TARGET_FILE:tessera_tool> ${MPIEXEC_EXECUTABLE})
 tess_add_test(llama_exact_error LABELS python
               COMMAND sh -c [[test -n "$TESSERA_PYTHON" || exit 77 && "$TESSERA_PYTHON" "$@"]] sh
               ${PROJECT_SOURCE_DIR}/tests/oracle/exact_error.py $<TARGET_FILE:tessera-llama>)
