@@ -8,7 +8,7 @@
  * stretch does and only the last positions ask. */
 #include "dtensor/nn/cp.h"
 
-#include "dtensor/runtime/kernels.h"
+#include "dtensor/runtime/services.h"
 
 #include <stdlib.h>
 
@@ -286,11 +286,6 @@ static tess_status attend_round(const job *j, int64_t round) {
     return status;
 }
 
-static tess_status follow(const job *j, tess_stream *follower, tess_stream *leader) {
-    TESS_TRY(tess_event_record(j->plan->carrier->handoff, leader));
-    return tess_stream_wait(follower, j->plan->carrier->handoff);
-}
-
 tess_status tess_cp_attend(const tess_cp_plan *plan, tess_attention *path,
                            const tess_layer_pass *pass, const tess_attention_args *own) {
     const int32_t size = tess_group_size(pass->cp_group);
@@ -306,14 +301,15 @@ tess_status tess_cp_attend(const tess_cp_plan *plan, tess_attention *path,
                    .width = plan->largest.kv_heads * own->shape.head_dim,
                    .rounds = own->shape.kv_heads / plan->largest.kv_heads};
     const int64_t rounds = pass->samples * j.rounds;
-    TESS_TRY(follow(&j, j.side, pass->stream));
+    TESS_TRY(tess_stream_follow(j.side, pass->stream, plan->carrier->handoff));
     TESS_TRY(gather(&j, 0));
     for (int64_t round = 0; round < rounds; round++) {
         TESS_TRY(tess_stream_wait(pass->stream, plan->carrier->gathered));
         if (round + 1 < rounds) TESS_TRY(gather(&j, round + 1));
         TESS_TRY(attend_round(&j, round));
-        TESS_TRY(follow(&j, j.side, pass->stream));
+        TESS_TRY(tess_stream_follow(j.side, pass->stream, plan->carrier->handoff));
         if (own->backward) TESS_TRY(reduce(&j, round));
     }
-    return own->backward ? follow(&j, pass->stream, j.side) : TESS_OK;
+    return own->backward ? tess_stream_follow(pass->stream, j.side, plan->carrier->handoff)
+                         : TESS_OK;
 }

@@ -34,6 +34,15 @@ tess_attachment *tess_context_journal(tess_context *context);
 /* Where the optimizer that took the latest step notes itself, for as long as it lives. */
 struct tess_optim **tess_context_stepped(tess_context *context);
 
+/* Makes later work on `stream` follow what is now on `leader`. `handoff` is free again on return.
+ */
+static inline tess_status tess_stream_follow(tess_stream *stream, tess_stream *leader,
+                                             tess_event *handoff) {
+    if (stream == leader) return TESS_OK;
+    TESS_TRY(tess_event_record(handoff, leader));
+    return tess_stream_wait(stream, handoff);
+}
+
 /* In the delayed mode, enqueues overwriting a buffer that is being given up with NaN bytes, so that
  * a late reader shows. Does nothing in other modes. */
 tess_status tess_stream_poison(tess_stream *stream, void *data, size_t bytes);

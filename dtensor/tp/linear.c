@@ -172,13 +172,6 @@ static tess_status local_backward(const layer *l) {
     return param_grads(l, l->output_grad, l->input);
 }
 
-/* Makes later work on `waiter` follow what is now on `leader`. */
-static tess_status follow(const tess_tp *tp, tess_stream *waiter, tess_stream *leader) {
-    if (waiter == leader) return TESS_OK;
-    TESS_TRY(tess_event_record(tp->handoff, leader));
-    return tess_stream_wait(waiter, tp->handoff);
-}
-
 /* Copies a gathered chunk to its places among all tokens, in the other half of the workspace. */
 static tess_status put_in_order(const layer *l, activation gathered, tess_tp_chunk chunk) {
     const activation ordered = {
@@ -198,7 +191,7 @@ static tess_status gather_and_multiply(const layer *l, tess_linear_pass pass, bo
     tess_tp_chunk chunk = tess_tp_first_chunk(tp, residual, l->tokens);
     tess_stream *carrier = is_whole(chunk) ? tp->stream : tp->side_stream;
     void *workspace = is_whole(chunk) ? tp->gathered : tp->partial;
-    TESS_TRY(follow(tp, carrier, tp->stream));
+    TESS_TRY(tess_stream_follow(carrier, tp->stream, tp->handoff));
     TESS_TRY(tess_tp_gather_chunk(tp, carrier, residual, chunk, workspace));
     product p;
     TESS_TRY(open_product(l, pass, &p));
@@ -214,7 +207,7 @@ static tess_status gather_and_multiply(const layer *l, tess_linear_pass pass, bo
         TESS_TRY(tess_stream_wait(tp->stream, tp->handoff));
         TESS_TRY(multiply_chunk(l, &p, chunk));
     }
-    return keep ? follow(tp, tp->stream, carrier) : TESS_OK;
+    return keep ? tess_stream_follow(tp->stream, carrier, tp->handoff) : TESS_OK;
 }
 
 /* A product that is summed over ranks. If `more_to_do`, the sum is left running on the side stream.
@@ -230,10 +223,10 @@ static tess_status multiply_and_sum(const layer *l, tess_linear_pass pass, bool 
     tess_stream *carrier = is_whole(chunk) && !more_to_do ? tp->stream : tp->side_stream;
     for (; chunk.count > 0; chunk = tess_tp_next_chunk(chunk)) {
         TESS_TRY(multiply_chunk(l, &p, chunk));
-        TESS_TRY(follow(tp, carrier, tp->stream));
+        TESS_TRY(tess_stream_follow(carrier, tp->stream, tp->handoff));
         TESS_TRY(tess_tp_sum_chunk(tp, carrier, &sum, chunk));
     }
-    return more_to_do ? TESS_OK : follow(tp, tp->stream, carrier);
+    return more_to_do ? TESS_OK : tess_stream_follow(tp->stream, carrier, tp->handoff);
 }
 
 static tess_status column_forward(const layer *l) {
@@ -251,14 +244,15 @@ static tess_status column_backward(const layer *l) {
     const bool gathers = tp->scattered && l->weight_grad.wanted;
     tess_rows x = l->input;
     if (gathers) {
-        TESS_TRY(follow(tp, tp->side_stream, tp->stream));
+        TESS_TRY(tess_stream_follow(tp->side_stream, tp->stream, tp->handoff));
         TESS_TRY(tess_tp_gather_rows(tp, tp->side_stream, l->input, l->tokens, &x));
         TESS_TRY(tess_event_record(tp->input_gathered, tp->side_stream));
     }
     if (l->input_grad.wanted) TESS_TRY(multiply_and_sum(l, TESS_LINEAR_BACKWARD, true));
     if (gathers) TESS_TRY(tess_stream_wait(tp->stream, tp->input_gathered));
     TESS_TRY(param_grads(l, l->output_grad, x));
-    return l->input_grad.wanted ? follow(tp, tp->stream, tp->side_stream) : TESS_OK;
+    return l->input_grad.wanted ? tess_stream_follow(tp->stream, tp->side_stream, tp->handoff)
+                                : TESS_OK;
 }
 
 static tess_status row_forward(const layer *l) {

@@ -129,9 +129,7 @@ tess_status tess_arena_allocate(tess_arena *arena) {
 }
 
 tess_status tess_arena_follow(tess_arena *arena, tess_stream *stream, tess_stream *leader) {
-    if (stream == leader) return TESS_OK;
-    TESS_TRY(tess_event_record(arena->handoff, leader));
-    return tess_stream_wait(stream, arena->handoff);
+    return tess_stream_follow(stream, leader, arena->handoff);
 }
 
 tess_status tess_arena_join(tess_arena *arena) {

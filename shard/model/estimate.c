@@ -198,7 +198,7 @@ static tess_status estimate(const tess_model_plan *plan, tess_model_info *out) {
     tess_fsdp_costs costs = TESS_FSDP_COSTS, shared = TESS_FSDP_COSTS;
     TESS_TRY(fsdp_costs(plan, false, &costs));
     TESS_TRY(fsdp_costs(plan, true, &shared));
-    const bool kept = plan->stage_count > 1 && !plan->opts.pp_reshard;
+    const bool kept = tess_model_keeps_stages(plan);
     const int64_t passes = kept ? 1 : plan->opts.micro_batches;
     tess_model_info info = TESS_SIZED(tess_model_info, plan->param_numel, plan->trained_numel);
     info.weight_bytes = costs.weight_bytes;

@@ -1,4 +1,5 @@
 /* A micro-batch's forward and backward pass through one stage. */
+#include "dtensor/tensor/tensor.h"
 #include "shard/model/model.h"
 
 /* SAVE is RECOMPUTE for a unit's last layer. Its output is not wanted again, and goes to the
@@ -90,7 +91,7 @@ tess_status tess_model_forward(const tess_micro_batch *b) {
             tess_nn_with_padding(tess_model_rows(b, edge, tess_model_kept(b, edge.offset)));
         TESS_TRY(tess_op_copy(b->pass.stream, input.data,
                               tess_model_buffer(b->model, b->action->input),
-                              tess_shape_numel(&input.shape) * tess_dtype_bytes(input.dtype)));
+                              tess_tensor_bytes(&input)));
     }
     for (const tess_model_unit *unit = plan->units + starts[0]; unit < plan->units + starts[1];
          unit++) {

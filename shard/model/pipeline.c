@@ -1,5 +1,6 @@
 /* A model's messages between stages. They travel on a stream of their own, so that the compute
  * stream waits only where a pass needs a buffer. Those waits are the trace's "bubble". */
+#include "dtensor/runtime/services.h"
 #include "shard/model/model.h"
 
 #include <stdlib.h>
@@ -27,11 +28,6 @@ void tess_model_pipe_release(tess_model *m) {
     free(pipe->batch);
 }
 
-static tess_status follow(tess_model *m, tess_stream *follower, tess_stream *leader) {
-    TESS_TRY(tess_event_record(m->pipe.turn, leader));
-    return tess_stream_wait(follower, m->pipe.turn);
-}
-
 /* Where streams run inline, this is where the rank waits. */
 static tess_status run_batch(tess_model *m, int32_t count) {
     tess_stream_range_begin(m->stream, "bubble", NULL);
@@ -57,7 +53,7 @@ tess_status tess_model_pipe_exchange(tess_model *m, const tess_action *exchange,
                               .recv = tess_model_buffer(m, message->input),
                               .numel = tess_model_message_bytes(&m->plan, message, tokens)};
     }
-    if (count) TESS_TRY(follow(m, pipe->stream, m->stream));
+    if (count) TESS_TRY(tess_stream_follow(pipe->stream, m->stream, m->pipe.turn));
     TESS_TRY(run_batch(m, count));
     for (int32_t i = 0; i < count; i++) {
         const int64_t buffer = tess_max(messages[i].input, messages[i].output);
@@ -82,10 +78,10 @@ tess_status tess_model_pipe_end(tess_model *m, tess_tp_loss *loss) {
     /* Stages without the head have a loss of 0. */
     double *mean = loss ? (double *)tess_tp_loss_device(loss) : NULL;
     m->pipe.batch[0] = (tess_collective){TESS_ALL_REDUCE, TESS_F64, TESS_SUM, 0, mean, mean, 1};
-    TESS_TRY(follow(m, m->pipe.stream, m->stream));
+    TESS_TRY(tess_stream_follow(m->pipe.stream, m->stream, m->pipe.turn));
     TESS_TRY(run_batch(m, loss != NULL));
     tess_stream_range_begin(m->stream, "bubble", NULL);
-    const tess_status status = follow(m, m->stream, m->pipe.stream);
+    const tess_status status = tess_stream_follow(m->stream, m->pipe.stream, m->pipe.turn);
     tess_stream_range_end(m->stream);
     return status;
 }

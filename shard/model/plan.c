@@ -230,7 +230,7 @@ tess_status tess_model_plan_create(tess_model_plan *plan, const tess_model_place
     TESS_TRY(tess_model_axes_read(&plan->axes, place->axes, place->axis_count,
                                   plan->fsdp.replicate_axis, plan->opts.ep, place->rank));
     /* Whole stages' gradients have buffers of their own. */
-    if (plan->axes.size[TESS_AXIS_PP] > 1 && !plan->opts.pp_reshard && !plan->fsdp.gradient_buffers)
+    if (tess_model_keeps_stages(plan) && !plan->fsdp.gradient_buffers)
         plan->fsdp.gradient_buffers = 1;
     TESS_TRY(open_site(plan, place));
     TESS_TRY(declare_layers(plan, layers, count));

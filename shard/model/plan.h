@@ -99,6 +99,11 @@ bool tess_model_holds(const tess_model_plan *plan, const tess_model_unit *unit, 
 int64_t tess_model_message_bytes(const tess_model_plan *plan, const tess_action *message,
                                  int64_t tokens);
 
+/* Whether stages stay whole through a step, to be gathered and reduced once. */
+static inline bool tess_model_keeps_stages(const tess_model_plan *plan) {
+    return plan->axes.size[TESS_AXIS_PP] > 1 && !plan->opts.pp_reshard;
+}
+
 static inline bool tess_model_runs(const tess_model_plan *plan, const tess_model_unit *unit) {
     return unit->stage % plan->axes.size[TESS_AXIS_PP] == plan->axes.at[TESS_AXIS_PP];
 }

@@ -68,7 +68,7 @@ static void settle_backward(tess_model_plan *plan) {
         /* Without a pipeline, nothing has overwritten what the last unit saved. */
         unit->recomputed =
             plan->opts.recompute && reads && saves && (unit + 1 < end || plan->stage_count > 1);
-        unit->kept = unit->shared || (plan->stage_count > 1 && !plan->opts.pp_reshard);
+        unit->kept = unit->shared || tess_model_keeps_stages(plan);
         unit->opts = (tess_unit_opts)TESS_UNIT_OPTS(.sharded_in_backward = !reads && !unit->lends);
         if (unit->kept) unit->opts.reshard_after_forward = TESS_RESHARD_NO;
         if (unit->shared && plan->fsdp.strategy != TESS_NO_SHARD)
